@@ -1,0 +1,1 @@
+"""Support code for a PyTorch training loop that you own."""

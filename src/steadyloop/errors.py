@@ -1,0 +1,53 @@
+"""The errors that steadyloop raises. Each message names the cause and the remedy."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+
+class SteadyloopError(Exception):
+    """Base of every error below."""
+
+
+class UsageError(SteadyloopError, ValueError):
+    """An argument or a sequence of calls that cannot work."""
+
+
+class UnstorableError(UsageError, TypeError):
+    """A value that a checkpoint, the history or the config cannot hold."""
+
+
+class FolderError(SteadyloopError):
+    """The run folder cannot be used: it is locked, read-only, foreign, or of a newer format."""
+
+
+class CheckpointError(SteadyloopError):
+    """A checkpoint could not be written, found or loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are missing, cut short or altered."""
+
+
+class ResumeError(SteadyloopError):
+    """The script or its config no longer matches the run that it would continue."""
+
+
+class NonFiniteError(SteadyloopError, FloatingPointError):
+    """A training loss or a weight became NaN or infinite."""
+
+
+class MissingExtraError(SteadyloopError, ImportError):
+    """A feature needs a library that is not installed."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs {module}, which could not be imported ({error}). "
+            f"Install steadyloop with its '{extra}' extra: pip install '.[{extra}]' in its source folder."
+        ) from error
