@@ -1,0 +1,1 @@
+"""Where a run shows its progress and sends its metrics."""

@@ -1,0 +1,58 @@
+"""Show progress as one output of a notebook cell that updates in place, with no widgets."""
+
+from __future__ import annotations
+
+import html
+import importlib
+import sys
+from typing import Any
+
+from steadyloop.trackers import wording
+from steadyloop.trackers.progress import Reading
+
+
+def in_kernel() -> bool:
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython is not None and getattr(get_ipython(), "kernel", None) is not None
+
+
+class NotebookDisplay:
+    """The display of one outermost loop."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def show(self, reading: Reading) -> None:
+        fraction = reading.progress.fraction
+        value = "" if fraction is None else f' value="{fraction:.4f}"'
+        place, timing, values, costs = (
+            html.escape("  ".join(parts))
+            for parts in (
+                wording.place(reading.progress),
+                wording.timing(reading),
+                wording.values(reading.values),
+                wording.costs(reading),
+            )
+        )
+        bar = (
+            f'<b>{place}</b>  <progress{value} style="width:16em;vertical-align:middle"></progress>  {timing}'
+        )
+        page = "\n".join(filter(None, (bar, values, costs)))
+        self._publish(
+            {
+                "text/plain": wording.status(reading),
+                "text/html": f'<pre style="white-space:pre-wrap">{page}</pre>',
+            }
+        )
+
+    def finish(self, line: str) -> None:
+        """Put a line of text in the bar's place."""
+        self._publish({"text/plain": line})
+
+    def _publish(self, bundle: dict[str, str]) -> None:
+        if self._handle is None:
+            self._handle = importlib.import_module("IPython.display").display(
+                bundle, raw=True, display_id=True
+            )
+        else:
+            self._handle.update(bundle, raw=True)
