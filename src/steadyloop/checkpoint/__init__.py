@@ -1,0 +1,1 @@
+"""Checkpoints: state copied to host memory, written as safetensors and JSON, and committed atomically."""

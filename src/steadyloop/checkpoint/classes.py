@@ -1,0 +1,65 @@
+"""Find and refill a user's named tuples, enums and dataclasses without importing or running their code."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import sys
+import types
+from typing import Any
+
+
+def find_class(module: str, name: str) -> type | None:
+    """Look among loaded modules, through their dicts: a lazy module's `__getattr__` would import."""
+    found: Any = sys.modules.get(module)
+    for piece in name.split("."):
+        if issubclass(type(found), types.ModuleType):
+            found = object.__getattribute__(found, "__dict__").get(piece)
+        elif issubclass(type(found), type):
+            found = vars(found).get(piece)
+        else:
+            return None
+    return found if issubclass(type(found), type) else None
+
+
+def kind_of(cls: type) -> str | None:
+    """Which of the three kinds this is, or None if building one could run the class's own code."""
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if inspect.getattr_static(cls, "__del__", None) is not None:
+        return None
+    if issubclass(cls, tuple):
+        named = isinstance(inspect.getattr_static(cls, "_fields", None), tuple)
+        inherited = all(getattr(cls, name) is getattr(tuple, name) for name in ("__hash__", "__eq__"))
+        return "namedtuple" if named and inherited else None
+    # A base written in C, such as dict, has content that no attribute shows.
+    if dataclasses.is_dataclass(cls) and all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]):
+        return "dataclass"
+    return None
+
+
+_HEAP_TYPE = 1 << 9
+
+
+def _slots(cls: type) -> dict[str, Any]:
+    members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
+    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+
+
+def attributes(instance: object) -> dict[str, Any]:
+    """Everything an instance holds, in slots or in its dict."""
+    slotted = {name: getattr(instance, name) for name in _slots(type(instance)) if hasattr(instance, name)}
+    return {**slotted, **getattr(instance, "__dict__", {})}
+
+
+def refill(cls: type, values: dict[str, Any]) -> object:
+    """Undo `attributes`, bypassing `__init__`, `__setattr__` and properties."""
+    instance: object = object.__new__(cls)
+    slots = _slots(cls)
+    for name, value in values.items():
+        if name in slots:
+            slots[name].__set__(instance, value)
+        else:
+            object.__getattribute__(instance, "__dict__")[name] = value
+    return instance

@@ -1,0 +1,107 @@
+"""The manifest, which names a checkpoint's files and guards them and itself with checksums."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from steadyloop.errors import DamagedCheckpointError, FolderError, UnstorableError
+
+FORMAT = 1
+NAME = "manifest.json"
+MAX_BYTES = 64 << 20
+JSON, TENSORS = ".json", ".safetensors"
+
+_RESERVED = re.compile(r"manifest|con|prn|aux|nul|(com|lpt)\d")  # All but the first are Windows devices.
+
+
+def file_stem(part: str) -> str:
+    """A file name for a part that no other part shares, even where case is ignored."""
+    raw = part.encode("utf-8", "surrogatepass")
+    stem = re.sub(rb"[^a-z0-9_@-]", lambda match: b"%%%02x" % match[0][0], raw).decode()
+    if not stem or _RESERVED.fullmatch(stem):
+        return f"{stem}%"
+    return stem if len(stem) <= 100 else f"{stem[:60]}~{hashlib.sha256(raw).hexdigest()[:32]}"
+
+
+def combine_digests(checksums: Iterable[str]) -> str:
+    """A part's digest, from the checksums of its JSON file and then its tensor file."""
+    return hashlib.sha256("".join(checksums).encode()).hexdigest()
+
+
+def parse_json(data: bytes) -> Any:
+    """Parse strict JSON, with or without a byte-order mark."""
+    try:
+        return json.loads(data.decode("utf-8-sig"), parse_constant=_reject)
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpointError(f"it is not valid JSON ({error})") from error
+
+
+def _reject(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not allowed")
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def render(entries: Mapping[str, Any], meta: Mapping[str, Any]) -> bytes:
+    """The manifest's text."""
+    try:
+        # Parsed again, so that the checksum covers what a reader will see: tuples as lists, keys as text.
+        text = json.dumps({"format": FORMAT, "meta": dict(meta), "parts": dict(entries)}, allow_nan=False)
+        content = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UnstorableError(
+            f"A checkpoint's meta must be plain JSON ({error}). Store it as a part."
+        ) from error
+    data = json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
+    if len(data) > MAX_BYTES:
+        raise UnstorableError(f"A manifest of {len(data)} bytes is over {MAX_BYTES}. Store meta as a part.")
+    return data
+
+
+def parse(data: bytes, folder: Path) -> dict[str, Any]:
+    """Check a manifest and return its content."""
+    content = parse_json(data)
+    if not isinstance(content, dict) or type(content.get("format")) is not int:
+        raise DamagedCheckpointError("it has no format version")
+    checksum = content.pop("checksum", None)
+    try:
+        intact = checksum == _checksum({**content, "format": FORMAT})
+    except RecursionError as error:
+        raise DamagedCheckpointError("it is nested too deeply") from error
+    # A later format may guard itself in another way. But if only the version differs, that is damage.
+    if content["format"] > FORMAT and not intact:
+        raise FolderError(
+            f"The checkpoint {folder} has format version {content['format']}, and this steadyloop "
+            f"reads up to {FORMAT}. Upgrade steadyloop."
+        )
+    if not intact or content["format"] != FORMAT:
+        raise DamagedCheckpointError("it does not match its own checksum")
+    if not isinstance(content.get("meta"), dict) or not isinstance(content.get("parts"), dict):
+        raise DamagedCheckpointError("it lacks its meta or its parts")
+    for part, entry in content["parts"].items():
+        if not _is_entry(file_stem(part), entry):
+            raise DamagedCheckpointError(f"its entry for {part!r} is malformed")
+    return content
+
+
+def _is_entry(stem: str, entry: Any) -> bool:
+    files = entry.get("files") if isinstance(entry, dict) else None
+    # File names follow from the part's name, so a manifest cannot point outside its folder.
+    if not isinstance(files, dict) or set(files) - {stem + TENSORS} != {stem + JSON}:
+        return False
+    return all(
+        isinstance(file, dict)
+        and type(file.get("size")) is int
+        and file["size"] >= 0
+        and isinstance(file.get("sha256"), str)
+        and re.fullmatch("[0-9a-f]{64}", file["sha256"])
+        for file in files.values()
+    )

@@ -1,0 +1,182 @@
+"""Copy state to host memory in one short pause, so that it can be written while training goes on."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from steadyloop.checkpoint import blocks, tensorfile
+from steadyloop.checkpoint.decoding import decode
+from steadyloop.checkpoint.encoding import Encoded, encode
+from steadyloop.checkpoint.manifest import JSON, TENSORS, combine_digests
+from steadyloop.errors import UsageError
+
+
+class _Shape(NamedTuple):
+    """What a buffer must look like to be reused for a block."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    pinned: bool
+
+
+_Buffers = list[tuple[_Shape, torch.Tensor]]
+
+
+def _shape_for(block: blocks.Block) -> _Shape:
+    if isinstance(block, np.ndarray):
+        return _Shape((max(block.nbytes, block.itemsize),), (1,), torch.uint8, False)
+    # Keeping the order in memory makes the copy a memcpy. The writer reorders later, off this thread.
+    strides = block.stride() if block.is_contiguous() else blocks.dense_strides(block.shape, block.stride())
+    return _Shape(tuple(block.shape), tuple(strides), block.dtype, block.is_cuda)
+
+
+def _allocate(shape: _Shape) -> torch.Tensor:
+    if shape.pinned:
+        with suppress(RuntimeError):  # Pinned memory is scarce, and pageable memory is only slower.
+            return torch.empty_strided(
+                shape.size, shape.strides, dtype=shape.dtype, device="cpu", pin_memory=True
+            )
+    return torch.empty_strided(shape.size, shape.strides, dtype=shape.dtype, device="cpu")
+
+
+class Snapshotter:
+    """Takes snapshots, reusing the buffers of released ones.
+
+    >>> weights = torch.zeros(2)
+    >>> snapshot = Snapshotter().take({"model": {"w": weights}})
+    >>> _ = weights.add_(1)
+    >>> snapshot.value("model")
+    {'w': tensor([0., 0.])}
+    """
+
+    def __init__(self) -> None:
+        self._free: dict[_Shape, list[torch.Tensor]] = {}
+        self._lock = threading.Lock()  # Snapshots are released on the writing thread.
+
+    def take(self, parts: Mapping[str, object]) -> Snapshot:
+        """Copy every part. When this returns, the originals may change."""
+        encoded = {name: encode(value, name) for name, value in parts.items()}
+        slots = [(part.blocks, key) for part in encoded.values() for key in part.blocks]
+        shapes = [_shape_for(owner[key]) for owner, key in slots]
+        reused = self._claim(shapes)
+        buffers: _Buffers = []
+        devices = set()
+        with torch.inference_mode(False):  # A buffer made in inference mode could not be refilled outside.
+            for (owner, key), shape, spare in zip(slots, shapes, reused, strict=True):
+                block, buffer = owner[key], _allocate(shape) if spare is None else spare
+                buffers.append((shape, buffer))
+                if isinstance(block, np.ndarray):
+                    strides = blocks.dense_strides(block.shape, block.strides, block.itemsize)
+                    owner[key] = blocks.restride_array(block, strides, buffer.numpy())
+                    continue
+                # torch resolves a lazy conjugate or negation on the host, so that copy has to wait.
+                lazy = block.is_conj() or block.is_neg()
+                owner[key] = buffer.copy_(block, non_blocking=shape.pinned and not lazy)
+                if shape.pinned:
+                    devices.add(block.device)
+        for device in devices:
+            torch.cuda.current_stream(device).synchronize()
+        return Snapshot(encoded, buffers, self)
+
+    def clear(self) -> None:
+        """Free the buffers that are waiting for reuse."""
+        with self._lock:
+            self._free = {}
+
+    def _claim(self, shapes: list[_Shape]) -> list[torch.Tensor | None]:
+        with self._lock:
+            found = [spare.pop() if (spare := self._free.get(shape)) else None for shape in shapes]
+            # Before allocating, drop what did not fit, so that state of changing shape never piles up.
+            if any(spare is None for spare in found):
+                self._free = {}
+        return found
+
+    def _give_back(self, buffers: _Buffers) -> None:
+        with self._lock:
+            # Replacing, not adding: one spare copy is enough, however many snapshots were alive at once.
+            returned: dict[_Shape, list[torch.Tensor]] = {}
+            for shape, buffer in buffers:
+                returned.setdefault(shape, []).append(buffer)
+            for shape, group in returned.items():
+                if len(group) > len(self._free.get(shape, ())):
+                    self._free[shape] = group
+
+
+class Snapshot:
+    """State as it was at one moment. It may be handed to another thread."""
+
+    def __init__(self, parts: dict[str, Encoded], buffers: _Buffers, owner: Snapshotter) -> None:
+        self.parts = tuple(parts)
+        self._encoded = parts
+        self._buffers = buffers
+        self._owner = owner
+        self._hashes: dict[tuple[str, str], str] = {}
+        self._suffixes = {name: (JSON, TENSORS) if part.blocks else (JSON,) for name, part in parts.items()}
+
+    def value(self, part: str) -> Any:
+        """The part, over this snapshot's own buffers: only read it, and only until `release`."""
+        encoded = self._part(part)
+        return decode(encoded.document, lambda key, *_: encoded.blocks[key], mode="view")
+
+    def digest(self, part: str) -> str:
+        """A hash of the part's values, types and layout. It is free once the part has been written."""
+        for suffix in self.suffixes(part):
+            if (part, suffix) not in self._hashes:
+                for _ in self.stream(part, suffix):
+                    pass
+        return combine_digests(self.sha256(part, suffix) for suffix in self.suffixes(part))
+
+    def suffixes(self, part: str) -> tuple[str, ...]:
+        """Which files the part is written as."""
+        if part not in self._suffixes:
+            raise UsageError(f"This snapshot has no part {part!r}, only {list(self.parts)}.")
+        return self._suffixes[part]
+
+    def stream(self, part: str, suffix: str) -> Iterator[bytes | memoryview]:
+        """Yield one file's content in pieces, hashing it on the way."""
+        encoded = self._part(part)
+        pieces = (
+            _json(encoded.document)
+            if suffix == JSON
+            else tensorfile.serialise(encoded.blocks, encoded.aliases)
+        )
+        if (part, suffix) in self._hashes:
+            yield from pieces
+            return
+        checksum = hashlib.sha256()
+        for piece in pieces:
+            checksum.update(piece)
+            yield piece
+        self._hashes[part, suffix] = checksum.hexdigest()
+
+    def sha256(self, part: str, suffix: str) -> str:
+        """The checksum of a file that has been streamed."""
+        return self._hashes[part, suffix]
+
+    def release(self) -> None:
+        """Hand the buffers back for the next snapshot. Calling it again does nothing."""
+        buffers, self._buffers, self._encoded = self._buffers, [], {}
+        self._owner._give_back(buffers)
+
+    def _part(self, part: str) -> Encoded:
+        self.suffixes(part)
+        if part not in self._encoded:
+            raise UsageError(f"Cannot use {part!r}: its snapshot was released. Take a new one.")
+        return self._encoded[part]
+
+
+def _json(document: Any) -> Iterator[bytes]:
+    # json.dumps is one C call that holds the GIL throughout; iterencode lets the training thread in.
+    tokens = json.JSONEncoder(allow_nan=False, separators=(",", ":")).iterencode(document)
+    while text := "".join(itertools.islice(tokens, 4096)):
+        yield text.encode()
