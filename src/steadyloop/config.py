@@ -64,7 +64,8 @@ class Difference:
     def __str__(self) -> str:
         old, new = repr(self.old), repr(self.new)
         # Long values are cut around the first place where they part, or both would look alike.
-        start = max(0, len(os.path.commonprefix([old, new])) - 30) if max(len(old), len(new)) > 80 else 0
+        shared = len(os.path.commonprefix([old, new]))  # noqa: RUF071
+        start = max(0, shared - 30) if max(len(old), len(new)) > 80 else 0
         return f"{self.key}: {_excerpt(old, start)} -> {_excerpt(new, start)}"
 
 

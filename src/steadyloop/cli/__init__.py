@@ -1,0 +1,5 @@
+"""The `steadyloop` command."""
+
+from steadyloop.cli.command import main
+
+__all__ = ["main"]
