@@ -1,0 +1,107 @@
+"""Iterate over a loader without end, at a position that can be saved."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from steadyloop.data.batches import to_device
+from steadyloop.data.feed import Feed
+from steadyloop.data.fingerprint import fingerprint
+from steadyloop.data.plan import Item
+from steadyloop.errors import ResumeError
+from steadyloop.randomness import derive
+
+if TYPE_CHECKING:
+    from steadyloop.data.loader import Loader
+
+
+class Cycle:
+    """What `Loader.cycle()` returns. `position` counts the batches yielded, not those prefetched.
+
+    >>> from steadyloop.data.loader import Loader
+    >>> batches = Loader(torch.arange(3), batch_size=2).cycle()
+    >>> [next(batches).tolist() for _ in range(3)]
+    [[0, 1], [2], [0, 1]]
+    """
+
+    def __init__(self, loader: Loader, key: int) -> None:
+        self.loader = loader
+        self.position = 0
+        self.notice: str | None = None
+        """A message for the user if the last `load_state_dict` makes a stream replay."""
+        # Loaders made side by side have the same seed, and only their data tells them apart.
+        self._key = derive(key, fingerprint(loader.source))
+        self._attached: tuple[int, torch.device, int, int] | None = None
+        self._items: Iterator[Item] | None = None
+        self._feed = self._new_feed(self._key, 0, None, None)
+
+    def __iter__(self) -> Cycle:
+        return self
+
+    def __next__(self) -> Any:
+        if self._items is None:
+            self._items = iter(self._feed)
+        try:
+            batch = next(self._items)[0]
+            if self._attached is not None:
+                batch = to_device(batch, self._attached[1])
+        except BaseException:
+            # An error ends a generator for good, but a caller may well try again.
+            self.close()
+            raise
+        self.position += 1
+        return batch
+
+    def attach(self, key: int, device: torch.device | str, rank: int = 0, world_size: int = 1) -> None:
+        """From the current position on, yield this rank's slices under `key`, on `device`."""
+        attached = (key, torch.device(device), rank, world_size)
+        if attached != self._attached:
+            self._use(self._new_feed(key, self.position, self._feed.state(self.position), attached))
+            self._key, self._attached = key, attached
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "key": f"{self._key:x}",
+            "position": self.position,
+            "signature": dict(self._feed.signature),
+            "stream": self._feed.state(self.position),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Seek to a saved position. If that is refused, the cycle stays as it was."""
+        if missing := sorted({"key", "position", "signature", "stream"} - set(state)):
+            raise ResumeError(
+                f"This is not the state of a cycle: it lacks {missing}. Check the tracked name."
+            )
+        key, position = int(state["key"], 16), state["position"]
+        feed = self._new_feed(key, position, state["stream"], self._attached)
+        was, now = state["signature"], feed.signature
+        if was != now:
+            changes = ", ".join(
+                f"{name} was {was.get(name)!r} and is now {now.get(name)!r}"
+                for name in {**was, **now}
+                if was.get(name) != now.get(name)
+            )
+            raise ResumeError(
+                f"The cycle cannot continue from batch {position}, because its loader changed: {changes}. "
+                "Restore the loader's data and settings, or start afresh."
+            )
+        self._use(feed)
+        self._key, self.position, self.notice = key, position, feed.notice
+
+    def close(self) -> None:
+        """End the workers. The position stays, and asking for another batch starts them again."""
+        self._feed.close()
+        self._use(self._new_feed(self._key, self.position, self._feed.state(self.position), self._attached))
+
+    def _new_feed(self, key: int, start: int, state: Any, attached: tuple[int, Any, int, int] | None) -> Feed:
+        rank, size = (0, 1) if attached is None else attached[2:]
+        return Feed(self.loader, key, start=start, steps=sys.maxsize, state=state, rank=rank, world_size=size)
+
+    def _use(self, feed: Feed) -> None:
+        self._feed.close()
+        self._feed, self._items = feed, None

@@ -1,0 +1,94 @@
+"""Give one rank its batches of a loader, for a key and from a position."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from steadyloop.data.arguments import whole_number
+from steadyloop.data.indexed import Indexed
+from steadyloop.data.plan import Item, Part, Plan
+from steadyloop.data.streams import Streamed
+from steadyloop.errors import UsageError
+
+if TYPE_CHECKING:
+    from steadyloop.data.loader import Loader
+
+
+class Feed:
+    """Yields `(batch, size, total)` from batch number `start`: one pass, or up to batch number `steps`.
+
+    `total` counts the samples of the global batch and `size` those of this rank's slice. A rank with an
+    empty slice gets size 0, with a stand-in batch of one sample when training and None otherwise. When not
+    training, `drop_last` is ignored. `ordered` ignores `shuffle`.
+
+    Attributes:
+        length: The number of batches from 0, or None if it is unknown.
+        signature: What must be equal for a position to mean the same batches.
+        uneven: Whether each rank has a source of its own. Ranks may then end at different times, and
+            `total` is just `size`.
+        notice: A message for the user if reaching `start` takes a replay, else None.
+
+    >>> from steadyloop.data.loader import Loader
+    >>> list(Feed(Loader(range(7), batch_size=4), key=0, rank=1, world_size=2))
+    [(tensor([2, 3]), 2, 4), (tensor([6]), 1, 3)]
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        key: int,
+        *,
+        epoch: int = 0,
+        start: int = 0,
+        steps: int | None = None,
+        state: Any = None,
+        rank: int = 0,
+        world_size: int = 1,
+        training: bool = True,
+        ordered: bool = False,
+    ) -> None:
+        start = whole_number("start", start, 0)
+        steps = None if steps is None else whole_number("steps", steps, 0)
+        if not 0 <= rank < world_size:
+            raise UsageError(f"rank={rank} does not exist with world_size={world_size}. Ranks count from 0.")
+        self.uneven = loader.sharded and world_size > 1
+        part = Part(rank, world_size, training)
+        shuffle, drop_last = loader.shuffle and not ordered, loader.drop_last and training
+        plan = Plan(key, epoch, start, steps, part, shuffle, drop_last, self.uneven)
+        self._source = Streamed(loader, plan, state) if loader.is_stream else Indexed(loader, plan)
+        self._running: weakref.ref[Generator[Item, None, None]] | None = None
+        self.length: int | None = self._source.pass_length if steps is None else steps
+        self.notice: str | None = self._source.notice
+        self.signature: dict[str, Any] = {
+            "samples": loader.samples,
+            "batch_size": loader.batch_size,
+            "shuffle": shuffle,
+            "drop_last": drop_last,
+        }
+        if loader.is_stream:
+            self.signature["stream"] = True
+        for name in ("sampler", "batch_sampler"):
+            if (sampler := getattr(loader, name)) is not None:
+                self.signature[name] = type(sampler).__name__
+                if not self.uneven:
+                    self.signature["batches"] = self._source.pass_length
+        if self.uneven:
+            self.signature["world_size"] = world_size
+
+    def __iter__(self) -> Iterator[Item]:
+        self.close()
+        items = self._source.items()
+        # Held weakly, so that dropping the iterator, as `break` does, ends the workers at once.
+        self._running = weakref.ref(items)
+        return items
+
+    def state(self, done: int) -> Any:
+        """What to pass as `state`, with `start=done`, to continue. One batch more may have been taken."""
+        return self._source.state(done)
+
+    def close(self) -> None:
+        """End the iteration, and the workers unless they are persistent."""
+        if self._running is not None and (items := self._running()) is not None:
+            items.close()

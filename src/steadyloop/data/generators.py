@@ -1,0 +1,118 @@
+"""Find the random number generators that a dataset or sampler keeps, and key them like the global ones."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from steadyloop.randomness import derive, forked, seed_cpu
+
+MAX_DEPTH = 8
+MAX_ENTRIES = 256
+MAX_OBJECTS = 10_000
+
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_OPAQUE = (str, int, float, type(None), type, ModuleType, FunctionType, torch.Tensor, logging.Logger)
+
+
+class Generators:
+    """The global generators, and those reachable through the attributes of `owners`."""
+
+    def __init__(self, *owners: object) -> None:
+        self._stored = list(_find(owners))
+
+    def seed(self, key: int) -> None:
+        seed_cpu(key)
+        for path, generator in self._stored:
+            _seed(generator, derive(key, path))
+
+    def stored_state(self) -> list[Any]:
+        return [_get(generator) for _, generator in self._stored]
+
+    def set_stored_state(self, states: list[Any]) -> None:
+        for (_, generator), state in zip(self._stored, states, strict=True):
+            _set(generator, state)
+
+    @contextmanager
+    def borrowed(self, key: int | None = None) -> Iterator[None]:
+        """Like `forked`. Stored generators are put back too, since the training loop may share them."""
+        with forked(key):
+            states = self.stored_state()
+            try:
+                yield
+            finally:
+                self.set_stored_state(states)
+
+
+def _find(owners: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
+    """Name each generator by its path, so that its seed does not depend on what else is found."""
+    queue: deque[tuple[str, Any, int]] = deque((str(i), owner, 0) for i, owner in enumerate(owners))
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < MAX_OBJECTS:
+        path, value, depth = queue.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if issubclass(type(value), _KINDS):
+            if not isinstance(value, random.SystemRandom):
+                yield path, value
+        elif depth < MAX_DEPTH:
+            for name, child in _children(value):
+                if not issubclass(type(child), _OPAQUE):
+                    queue.append((f"{path}.{name}", child, depth + 1))
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    kind = type(value)
+    if issubclass(kind, (list, tuple)):
+        return list(enumerate(value)) if len(value) <= MAX_ENTRIES else []
+    if issubclass(kind, dict):
+        entries = value.items() if len(value) <= MAX_ENTRIES else ()
+        return [(name, child) for name, child in entries if isinstance(name, (str, int))]
+    if kind is MethodType:
+        return [("self", value.__self__)]
+    if kind is partial:
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+    try:
+        # Not vars(): a proxy's __getattr__ might open a file or a connection.
+        return list(object.__getattribute__(value, "__dict__").items())
+    except AttributeError:
+        return []
+
+
+def _seed(generator: Any, key: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        kind: Any = type(generator.bit_generator)
+        generator.bit_generator.state = kind(key).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed((key & 0xFFFFFFFF, key >> 32))
+    elif isinstance(generator, random.Random):
+        generator.seed(key)
+    else:
+        generator.manual_seed(key)
+
+
+def _get(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,0 +1,88 @@
+"""Read and collate the samples of an indexed dataset, each under the key of its position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch.utils.data import Subset, default_collate, default_convert
+
+from steadyloop.data.generators import Generators
+from steadyloop.data.plan import Item, Part
+from steadyloop.data.workers import unchanged
+from steadyloop.randomness import derive
+
+_DRAW_NOTHING = (default_collate, default_convert, unchanged)
+
+
+class Task(NamedTuple):
+    key: int
+    position: int
+    """Of the global batch's first sample within the pass."""
+    indices: list[Any]
+    """Of the whole global batch."""
+    part: Part
+
+
+class SampleReader:
+    """A `Reader` for indexed datasets. Unless `batched`, each index gives a ready-made batch."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
+        self.dataset = dataset
+        self._collate = collate
+        self._batched = batched
+        self._by_batch = _reads_batches(dataset)
+        self._inert = type(dataset) in (list, tuple, range) and collate in _DRAW_NOTHING
+
+    @cached_property
+    def _generators(self) -> Generators:
+        # Not before the first read, so that those made by worker_init_fn are found.
+        return Generators(self.dataset, self._collate)
+
+    def read_here(self, task: Task) -> Item:
+        if self._inert:
+            return self[task]
+        with self._generators.borrowed(derive(task.key, "device", task.position, task.part.rank)):
+            return self[task]
+
+    def __getitem__(self, task: Task) -> Item:
+        try:
+            return self._read(*task)
+        except StopIteration as error:
+            raise RuntimeError(
+                f"The dataset or collate_fn raised StopIteration for one of the indices {task.indices}, "
+                "which would pass for the end of the data."
+            ) from error
+
+    def _read(self, key: int, position: int, indices: list[Any], part: Part) -> Item:
+        if not self._batched:
+            return part.of_ready(self._collated(self._sample(key, position, indices[0]), key, position))
+        low, high, size = part.of(len(indices))
+        if not high:
+            return None, 0, len(indices)
+        if self._by_batch:
+            self._generators.seed(derive(key, "batch", position + low))
+            samples = self.dataset.__getitems__(indices[low:high])
+        else:
+            samples = [self._sample(key, position + i, indices[i]) for i in range(low, high)]
+        return self._collated(samples, key, position + low), size, len(indices)
+
+    def _sample(self, key: int, position: int, index: Any) -> Any:
+        if not self._inert:
+            self._generators.seed(derive(key, position))
+        return self.dataset[index]
+
+    def _collated(self, samples: Any, key: int, position: int) -> Any:
+        if self._collate not in _DRAW_NOTHING:
+            self._generators.seed(derive(key, "collate", position))
+        return self._collate(samples)
+
+
+def _reads_batches(dataset: Any) -> bool:
+    # Every Subset has __getitems__, but only forwards it.
+    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            return False
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))

@@ -1,0 +1,232 @@
+"""Yield the batches of an IterableDataset, and continue it through its state or by replay.
+
+Each worker reads its own copy of the stream, here called a lane, and the lanes take turns as in torch.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, islice, repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from steadyloop.data import huggingface
+from steadyloop.data.plan import Item, Part, Plan
+from steadyloop.data.workers import InProcess, Lease, Pool, set_worker_info
+from steadyloop.errors import ResumeError, UsageError
+from steadyloop.randomness import derive, forked, seed_cpu
+
+if TYPE_CHECKING:
+    from steadyloop.data.loader import Loader
+
+
+class Lane(NamedTuple):
+    batches: int = 0
+    ended: bool = False
+    state: Any = None
+
+
+class Place(NamedTuple):
+    """Where a stream stands after `done` batches: in which pass, whose turn it is, and each lane."""
+
+    done: int
+    number: int
+    turn: int
+    lanes: tuple[Lane, ...]
+
+
+class Opening(NamedTuple):
+    """A lane's first task in a pass. Later ones only say whether to read."""
+
+    key: int
+    epoch: int
+    size: int | None
+    drop_last: bool
+    part: Part
+    stateful: bool
+    lane: Lane
+
+
+class StreamReader:
+    """A `Reader` for one lane. A result is an item or None, and the fields of the `Lane` after it."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+        self.dataset = dataset
+        self._collate = collate
+
+    def read_here(self, task: tuple[Opening | None, bool]) -> Any:
+        opening = task[0] or self._opening
+        with forked(derive(opening.key, "device", None if task[0] else self._batches)):
+            return self[task]
+
+    def __getitem__(self, task: tuple[Opening | None, bool]) -> Any:
+        opening, read = task
+        if opening is not None:
+            self._open(opening)
+        if not read:
+            return None
+        samples = self._take()
+        if not samples:
+            return None, self._batches, True, None
+        keep = self._opening.stateful and not self._ended
+        state = copy.deepcopy(self.dataset.state_dict()) if keep else None
+        return self._collated(samples), self._batches, self._ended, state
+
+    def _open(self, opening: Opening) -> None:
+        self._opening, lane = opening, opening.lane
+        self._batches, self._ended, self._loaded = lane.batches, lane.ended, False
+        if lane.ended:
+            return
+        set_worker_info(seed=opening.key >> 1)
+        seed_cpu(opening.key)
+        if callable(getattr(self.dataset, "set_epoch", None)):
+            self.dataset.set_epoch(opening.epoch)
+        if lane.state is not None:
+            self.dataset.load_state_dict(copy.deepcopy(lane.state))
+            self._loaded = True
+        self._source = iter(self.dataset)
+        if lane.state is None:
+            self._batches = 0
+            while self._batches < lane.batches:
+                if not self._take():
+                    raise ResumeError(
+                        f"The stream ended after {self._batches} batches, but {lane.batches} had been read "
+                        "from it before. Restore the data that the run started with, or start afresh."
+                    )
+
+    def _take(self) -> list[Any]:
+        if self._ended:
+            return []
+        opening = self._opening
+        seed_cpu(derive(opening.key, self._batches))
+        samples = list(islice(self._source, opening.size or 1))
+        if self._loaded:
+            huggingface.forget_loaded_state(self.dataset)
+            self._loaded = False
+        self._ended = len(samples) < (opening.size or 1)
+        if not samples or (self._ended and opening.drop_last):
+            return []
+        self._batches += 1
+        return samples
+
+    def _collated(self, samples: list[Any]) -> Item:
+        opening = self._opening
+        if opening.size is None:
+            seed_cpu(derive(opening.key, "collate", self._batches))
+            return opening.part.of_ready(self._collate(samples[0]))
+        low, high, size = opening.part.of(len(samples))
+        seed_cpu(derive(opening.key, "collate", self._batches, low))
+        return self._collate(samples[low:high]) if high else None, size, len(samples)
+
+
+class Streamed:
+    """The source of a feed over a stream."""
+
+    pass_length = None
+
+    def __init__(self, loader: Loader, plan: Plan, state: Any) -> None:
+        self._loader, self._plan = loader, plan
+        self._size = loader.batch_size
+        if plan.uneven and self._size is not None and not loader.per_process:
+            self._size //= plan.part.world_size
+            if not self._size:
+                raise UsageError(
+                    f"batch_size={loader.batch_size} is global, and cannot be shared by "
+                    f"{plan.part.world_size} ranks that each read their own stream. Raise it."
+                )
+        obstacle = _why_replay(loader.dataset)
+        self._stateful = obstacle is None
+        self._fresh = (Lane(),) * max(1, loader.num_workers)
+        self._first = self._restored(state) if state and plan.start else Place(0, 0, 0, self._fresh)
+        self._recent = [self._first]
+        self.notice = None
+        if plan.start and (obstacle or state is None):
+            self.notice = (
+                f"Reading {type(loader.dataset).__name__} again up to batch {plan.start} to continue it, "
+                f"because {obstacle or 'no state was saved for it'}."
+            )
+
+    def state(self, done: int) -> dict[str, Any] | None:
+        for place in self._recent:
+            if place.done == done:
+                lanes = [lane._asdict() for lane in place.lanes]
+                return {**place._asdict(), "lanes": lanes, "workers": self._loader.num_workers}
+        if done == self._plan.start:
+            return None
+        raise UsageError(
+            f"The stream has given {self._recent[-1].done} batches and cannot tell its state after {done}. "
+            "Ask for the last batch or the one before."
+        )
+
+    def items(self) -> Generator[Item, None, None]:
+        loader, plan, place = self._loader, self._plan, self._first
+        self._recent = [place]
+        if plan.steps is not None and plan.start >= plan.steps:
+            return
+        with Lease(loader, StreamReader(loader.dataset, loader.collate_fn), plan.key) as pool:
+            while True:
+                for item, place in self._pass(pool, place):  # noqa: B020 (the next pass starts from the last)
+                    self._recent = [self._recent[-1], place]
+                    if place.done > plan.start:
+                        yield item
+                    if place.done == plan.steps:
+                        return
+                if not any(lane.batches for lane in place.lanes):
+                    if plan.uneven:
+                        return
+                    raise self._empty(place.number)
+                if plan.steps is None:
+                    return
+                place = Place(place.done, place.number + 1, 0, self._fresh)
+
+    def _pass(self, pool: Pool | InProcess, place: Place) -> Iterator[tuple[Item, Place]]:
+        plan, lanes, done = self._plan, list(place.lanes), place.done
+        key, epoch = plan.reading_key(place.number), plan.pass_epoch(place.number)
+        common = (epoch, self._size, plan.drop_last, plan.local_part, self._stateful)
+        # Tasks always start at worker 0, so the lanes before the one whose turn it is sit out a round.
+        openings = [(Opening(derive(key, i), *common, lane), i >= place.turn) for i, lane in enumerate(lanes)]
+        for turn, result in enumerate(pool.map(chain(openings, repeat((None, True))))):
+            if result is not None:
+                item, *fields = result
+                lanes[turn % len(lanes)] = Lane(*fields)
+                if item is not None:
+                    done += 1
+                    yield tuple(item), Place(done, place.number, (turn + 1) % len(lanes), tuple(lanes))
+            if all(lane.ended for lane in lanes):
+                return
+
+    def _restored(self, state: dict[str, Any]) -> Place:
+        workers = self._loader.num_workers
+        if state["workers"] != workers:
+            raise ResumeError(
+                f"This stream was saved with num_workers={state['workers']} and cannot continue with "
+                f"num_workers={workers}: each worker reads its own part of a stream, so another count "
+                f"gives other batches. Resume with num_workers={state['workers']}."
+            )
+        if state["done"] != self._plan.start:
+            raise UsageError(
+                f"The state is that after {state['done']} batches, but start={self._plan.start}. "
+                "Pass the two that were saved together."
+            )
+        lanes = tuple(Lane(**lane) for lane in state["lanes"])
+        if not self._stateful:
+            lanes = tuple(lane._replace(state=None) for lane in lanes)
+        return Place(state["done"], state["number"], state["turn"], lanes)
+
+    def _empty(self, number: int) -> UsageError:
+        name = type(self._loader.dataset).__name__
+        if number:
+            remedy = "Make its __iter__ start again each time it is called."
+        elif self._plan.drop_last:
+            remedy = f"If it has fewer than {self._size} items, lower batch_size or pass drop_last=False."
+        else:
+            remedy = "Check its path and filters, and that its __iter__ starts again each time."
+        return UsageError(f"The loader is empty: {name} gave no batch in pass {number}. {remedy}")
+
+
+def _why_replay(dataset: Any) -> str | None:
+    if not all(callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict")):
+        return "it has no state_dict and load_state_dict"
+    if huggingface.has_shuffle_buffer(dataset):
+        return "its state_dict leaves out the shuffle buffer"
+    return None

@@ -1,0 +1,138 @@
+"""Derive keys from positions, and seed, save and restore the global random number generators."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from steadyloop.errors import UsageError
+
+_MASK = (1 << 64) - 1
+
+
+def derive(*parts: int | str | None) -> int:
+    """Hash the parts into a 64-bit key that is the same on every machine and in every release.
+
+    Types and boundaries count, so `(1, 23)`, `(12, 3)` and `("1", 23)` give unrelated keys.
+
+    >>> derive(0, "epoch", 1) == derive(1, "epoch", 0)
+    False
+    """
+    encoded = []
+    for part in parts:
+        if part is None:
+            encoded.append(b"n")
+        elif isinstance(part, str):
+            text = part.encode("utf-8", "surrogatepass")
+            encoded.append(b"s%d:%b" % (len(text), text))
+        else:
+            try:
+                encoded.append(b"i%d;" % operator.index(part))
+            except TypeError:
+                raise UsageError(
+                    f"A key is made of integers, strings and None, but got {part!r}. "
+                    "Convert it with int() or str()."
+                ) from None
+    digest = hashlib.blake2b(b"".join(encoded), digest_size=8, key=b"steadyloop").digest()
+    return int.from_bytes(digest, "little")
+
+
+def seed_cpu(key: int) -> None:
+    """Seed Python, NumPy and torch's CPU generator only, which is cheap enough to do for each sample.
+
+    `key` is in `range(2**64)`. torch's CPU generator accepts all of it but uses the low 32 bits.
+    """
+    random.seed(key)
+    # Python and NumPy expand seed words in the same way: without a word of its own, NumPy would
+    # repeat Python's numbers.
+    np.random.seed((key & 0xFFFFFFFF, key >> 32, 0x6E756D70))
+    torch.default_generator.manual_seed(key)
+
+
+def seed_all(key: int) -> None:
+    """Seed Python, NumPy and torch on the CPU and on every accelerator, without initialising one."""
+    key = operator.index(key) & _MASK
+    torch.manual_seed(key)
+    seed_cpu(key)
+
+
+def get_state() -> dict[str, Any]:
+    """The state of Python's, NumPy's and torch's generators, as plain values, arrays and tensors.
+
+    The current accelerator device is included once it has been initialised.
+    """
+    version, words, gauss = random.getstate()
+    state = {
+        "python": {"version": version, "words": np.array(words, dtype=np.uint32), "gauss": gauss},
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+    }
+    if kind := _active_accelerator():
+        state["accelerator"] = {"type": kind, "state": getattr(torch, kind).get_rng_state()}
+    return state
+
+
+def set_state(state: Mapping[str, Any]) -> None:
+    """Put back what `get_state` returned. An accelerator that this machine lacks is skipped."""
+    python = state["python"]
+    random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+    if saved := state.get("accelerator"):
+        module = getattr(torch, saved["type"], None)
+        if module is not None and module.is_available():
+            # Before initialisation torch only queues the call, and runs any queued seeding after it.
+            if hasattr(module, "init"):
+                module.init()
+            module.set_rng_state(saved["state"].cpu())
+
+
+@contextmanager
+def forked(key: int | None = None) -> Iterator[None]:
+    """Run a block, seeded from `key` if given, and leave the generators as they were, also on an error.
+
+    Of the accelerators, this covers the current device if it is initialised on entry.
+
+    >>> before = torch.get_rng_state()
+    >>> with forked(7):
+    ...     noise = torch.rand(3)
+    >>> torch.equal(before, torch.get_rng_state())
+    True
+    """
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    # NumPy reads the words back one by one, which is many times faster from a list.
+    if numpy["bit_generator"] == "MT19937":
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()  # type: ignore[typeddict-item]
+    kind = _active_accelerator()
+    module = getattr(torch, kind) if kind else None
+    if module:
+        where = (module.current_device(),) if hasattr(module, "current_device") else ()
+        device = module.get_rng_state(*where)
+    try:
+        if key is not None:
+            key = operator.index(key) & _MASK
+            seed_cpu(key)
+            if module:
+                module.manual_seed(key)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if module:
+            module.set_rng_state(device, *where)
+
+
+def _active_accelerator() -> str | None:
+    if torch.cuda.is_initialized():
+        return "cuda"
+    if torch.xpu.is_initialized():
+        return "xpu"
+    return "mps" if torch.backends.mps.is_available() else None
