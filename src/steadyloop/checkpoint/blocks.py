@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -14,6 +15,8 @@ Block: TypeAlias = "torch.Tensor | np.ndarray[Any, Any]"
 
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 QUANTIZED = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
+_OPAQUE = {dtype for name, dtype in DTYPES.items() if re.fullmatch(r"bits.*|float4.*|u?int[1-7]", name)}
+_ACCELERATORS = ("cuda", "mps", "xpu", "mtia", "hpu", "npu")
 
 # An expanded tensor up to this size is stored in full, so that other tools find its logical shape.
 EXPAND_LIMIT = 16 << 20
@@ -61,12 +64,7 @@ def stored_shape(shape: Sequence[int], strides: Sequence[int], itemsize: int) ->
 
 def carrier(dtype: torch.dtype) -> torch.dtype:
     """The dtype that a block travels as: torch has no copy kernels for its bit and sub-byte types."""
-    if str(dtype).removeprefix("torch.").startswith(("bits", "float4", "q")) or str(dtype)[-2:] in _SUB_BYTE:
-        return {1: torch.uint8, 2: torch.int16, 4: torch.int32}[dtype.itemsize]
-    return dtype
-
-
-_SUB_BYTE = {f"t{bits}" for bits in range(1, 8)}  # how int1..int7 and uint1..uint7 end
+    return {1: torch.uint8, 2: torch.int16}[dtype.itemsize] if dtype in _OPAQUE else dtype
 
 
 def restride_tensor(
@@ -141,6 +139,3 @@ def available_device(kind: str) -> torch.device:
     # Looked up among loaded modules: an attribute of `torch` could import one that the file names.
     backend = sys.modules.get(f"torch.{kind}") if kind in _ACCELERATORS else None
     return torch.device(kind if backend is not None and backend.is_available() else "cpu")
-
-
-_ACCELERATORS = ("cuda", "mps", "xpu", "mtia", "hpu", "npu")

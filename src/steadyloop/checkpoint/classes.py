@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import inspect
 import sys
@@ -33,13 +32,13 @@ def kind_of(cls: type) -> str | None:
         named = isinstance(inspect.getattr_static(cls, "_fields", None), tuple)
         inherited = all(getattr(cls, name) is getattr(tuple, name) for name in ("__hash__", "__eq__"))
         return "namedtuple" if named and inherited else None
-    # A base written in C, such as dict, has content that no attribute shows.
-    if dataclasses.is_dataclass(cls) and all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1]):
-        return "dataclass"
-    return None
-
-
-_HEAP_TYPE = 1 << 9
+    if not isinstance(inspect.getattr_static(cls, "__dataclass_fields__", None), dict):
+        return None
+    try:
+        object.__new__(cls)
+    except TypeError:  # A base written in C, such as dict, has content that no attribute shows.
+        return None
+    return "dataclass"
 
 
 def _slots(cls: type) -> dict[str, Any]:

@@ -20,6 +20,9 @@ from steadyloop.checkpoint.blocks import Block
 from steadyloop.checkpoint.decoding import CONSTANTS, MAX_DEPTH, NAMESPACES, PATHS, decode
 from steadyloop.errors import UnstorableError
 
+# Not counting plain numbers and text. A list that is shared counts each time it is reached.
+MAX_OBJECTS = 5_000_000
+
 _REMEDY = (
     "Store numbers, text, tensors, arrays and containers of them instead: convert it in state_dict() "
     "and rebuild it in load_state_dict(), or leave it out."
@@ -83,6 +86,8 @@ class _Encoder:
         self._keys: dict[object, str] = {}
         self._budget = blocks.SpanBudget()
         self._hashed = 0
+        self._containers = 0
+        self._alive: list[torch.Tensor] = []  # An id identifies only an object that still exists.
 
     def node(self, value: Any) -> Any:
         kind = type(value)
@@ -98,6 +103,9 @@ class _Encoder:
             return {"$": "str", "base64": _base64(value.encode("utf-8", "surrogatepass"))}
         if id(value) in self._open:
             self._refuse(value, "it contains itself. Break the cycle.")
+        self._containers += 1
+        if self._containers > MAX_OBJECTS:
+            self._refuse(value, f"{self._where} holds over {MAX_OBJECTS:,} objects. Pack them into arrays.")
         self._open.add(id(value))
         node = self._compound(value, kind)
         self._open.remove(id(value))
@@ -182,7 +190,7 @@ class _Encoder:
         return {"items": day + clock, "fold": value.fold}
 
     def _instance(self, value: Any, cls: type) -> Any:
-        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
             self._refuse(value, "it has no data yet. Run one batch through the lazy module first.")
         tag = classes.kind_of(cls)
         if tag is None:
@@ -195,14 +203,11 @@ class _Encoder:
                 self._refuse(value, "it is not a named member. Store its .value instead.")
             return {**node, "name": value.name}
         if tag == "namedtuple":
-            node["items"] = self._items(value)  # type: ignore[assignment]
-            return {**node, "fields": list(value._fields), "attributes": self._extras(value)}
+            extras = self._attributes(getattr(value, "__dict__", {}))
+            return {**node, "fields": list(value._fields), "items": self._items(value), "attributes": extras}
         if self._hashed:
             self._refuse(value, "hashing it on loading would run its code. Use a tuple as the key.")
         return {**node, "attributes": self._attributes(classes.attributes(value))}
-
-    def _extras(self, value: object) -> list[Any]:
-        return self._attributes(getattr(value, "__dict__", {}))
 
     def _numpy(self, value: Any) -> Any:
         if type(value) in (np.str_, np.bytes_):  # As array items they would lose trailing NULs.
@@ -231,7 +236,7 @@ class _Encoder:
     def _tensor(self, value: torch.Tensor) -> Any:
         if value.is_meta or value.is_nested or value.is_mkldnn:
             self._refuse(value, "it is a meta, nested or MKL-DNN tensor. Store ordinary tensors instead.")
-        data = value.detach()
+        data = value.detach() if value.requires_grad or type(value) is not torch.Tensor else value
         node: dict[str, Any]
         if value.is_quantized:
             node = self._quantized(data)
@@ -273,6 +278,7 @@ class _Encoder:
         shape, strides, dtype, device = data.shape, data.stride(), data.dtype, data.device
         # By memory, not by object: state_dict() wraps each use of a tied weight anew.
         place = data.data_ptr() or id(data)
+        self._alive.append(data)
         identity = (place, device, dtype, shape, strides, data.is_conj(), data.is_neg())
         if (key := self._keys.get(identity)) is not None:
             self.aliases[self._name() + suffix] = key

@@ -174,7 +174,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"Cannot load {path}: {error}") from error
     except OSError as error:
         raise CheckpointError(
-            f"Cannot read {path}: {error.strerror or error}. Check its permissions and the disk, then try again."
+            f"Cannot read {path}: {error.strerror or error}. Check its permissions and the disk."
         ) from error
 
 

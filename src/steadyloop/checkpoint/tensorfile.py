@@ -19,7 +19,7 @@ import torch
 from steadyloop.checkpoint.blocks import Block, as_raw
 from steadyloop.errors import DamagedCheckpointError
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 2 << 20
 MAX_HEADER_BYTES = 100_000_000  # the library's own limit
 
 _CODES = {
