@@ -109,7 +109,7 @@ def forked(key: int | None = None) -> Iterator[None]:
     python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
     # NumPy reads the words back one by one, which is many times faster from a list.
     if numpy["bit_generator"] == "MT19937":
-        numpy["state"]["key"] = numpy["state"]["key"].tolist()  # type: ignore[typeddict-item]
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()
     kind = _active_accelerator()
     module = getattr(torch, kind) if kind else None
     if module:

@@ -65,7 +65,9 @@ def _from_torch(source: DataLoader[Any]) -> Loader:
         loader.per_process = True
     elif source.batch_sampler is not None:
         # To torch, a tuple of tensors holds samples rather than columns.
-        dataset = list(source.dataset) if type(source.dataset) is tuple else source.dataset
+        dataset: Any = source.dataset
+        if type(dataset) is tuple:
+            dataset = list(dataset)
         loader = Loader(dataset, batch_sampler=source.batch_sampler, **settings)
     else:
         loader = Loader(source.dataset, None, sampler=source.sampler, **settings)

@@ -12,7 +12,7 @@ def is_split_by_node(dataset: Any) -> bool:
 
 def has_shuffle_buffer(dataset: Any) -> bool:
     """Whether `.shuffle()` was applied. Loading a state then loses the samples that were in the buffer."""
-    stages = [getattr(dataset, "_ex_iterable", None)] if _is_stream(dataset) else []
+    stages: list[Any] = [getattr(dataset, "_ex_iterable", None)] if _is_stream(dataset) else []
     while stages:
         stage = stages.pop()
         if "BufferShuffled" in type(stage).__name__:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from steadyloop.randomness import derive
 
 CHUNK = 8192
-"""How many positions to compute at once: enough to hide NumPy's cost per call, few enough to stay in cache."""
+"""Positions computed at once: enough to hide the cost of each NumPy call, few enough to stay in cache."""
 
 # A Feistel network mixes poorly over a handful of values, so small sets are sorted by hash.
 _SORTED_UP_TO = 4096

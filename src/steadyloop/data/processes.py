@@ -38,7 +38,7 @@ class Context(context.BaseContext):
             with _signals_held():
                 resource_tracker.ensure_running()
 
-    def get_context(self, method: str | None = None) -> Any:  # type: ignore[override]
+    def get_context(self, method: str | None = None) -> Any:
         return self._base.get_context(method)
 
     def Process(self, **options: Any) -> BaseProcess:

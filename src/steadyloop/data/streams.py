@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Generator, Iterator
-from itertools import chain, islice, repeat
+from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadyloop.data import huggingface
@@ -24,6 +24,8 @@ class Lane(NamedTuple):
     batches: int = 0
     ended: bool = False
     state: Any = None
+    state_at: int = 0
+    """After how many batches `state` was taken. Those beyond it are read again on a resume."""
 
 
 class Place(NamedTuple):
@@ -53,6 +55,8 @@ class StreamReader:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
         self.dataset = dataset
         self._collate = collate
+        self._batches = 0
+        self._ended = False
 
     def read_here(self, task: tuple[Opening | None, bool]) -> Any:
         opening = task[0] or self._opening
@@ -66,33 +70,31 @@ class StreamReader:
         if not read:
             return None
         samples = self._take()
-        if not samples:
-            return None, self._batches, True, None
-        keep = self._opening.stateful and not self._ended
-        state = copy.deepcopy(self.dataset.state_dict()) if keep else None
-        return self._collated(samples), self._batches, self._ended, state
+        # A state from after the end is ambiguous: some streams have rewound by then, and some have not.
+        if self._opening.stateful and not self._ended:
+            self._saved = copy.deepcopy(self.dataset.state_dict()), self._batches
+        return self._collated(samples) if samples else None, self._batches, self._ended, *self._saved
 
     def _open(self, opening: Opening) -> None:
         self._opening, lane = opening, opening.lane
-        self._batches, self._ended, self._loaded = lane.batches, lane.ended, False
-        if lane.ended:
-            return
+        self._saved = lane.state, lane.state_at
+        self._batches, self._ended, self._loaded = lane.state_at, False, lane.state is not None
         set_worker_info(seed=opening.key >> 1)
         seed_cpu(opening.key)
-        if callable(getattr(self.dataset, "set_epoch", None)):
-            self.dataset.set_epoch(opening.epoch)
-        if lane.state is not None:
+        _set_epoch(self.dataset, opening.epoch)
+        if self._loaded:
             self.dataset.load_state_dict(copy.deepcopy(lane.state))
-            self._loaded = True
         self._source = iter(self.dataset)
-        if lane.state is None:
-            self._batches = 0
-            while self._batches < lane.batches:
-                if not self._take():
-                    raise ResumeError(
-                        f"The stream ended after {self._batches} batches, but {lane.batches} had been read "
-                        "from it before. Restore the data that the run started with, or start afresh."
-                    )
+        while self._batches < lane.batches:
+            if not self._take():
+                raise ResumeError(
+                    f"The stream ended after {self._batches} batches, but {lane.batches} had been read "
+                    "from it before. Restore the data that the run started with, or start afresh."
+                )
+        if lane.ended:
+            # Let the stream meet its end again, where it may prepare its next pass.
+            self._take()
+            self._ended = True
 
     def _take(self) -> list[Any]:
         if self._ended:
@@ -185,7 +187,7 @@ class Streamed:
         common = (epoch, self._size, plan.drop_last, plan.local_part, self._stateful)
         # Tasks always start at worker 0, so the lanes before the one whose turn it is sit out a round.
         openings = [(Opening(derive(key, i), *common, lane), i >= place.turn) for i, lane in enumerate(lanes)]
-        for turn, result in enumerate(pool.map(chain(openings, repeat((None, True))))):
+        for turn, result in enumerate(pool.map(self._tasks(openings))):
             if result is not None:
                 item, *fields = result
                 lanes[turn % len(lanes)] = Lane(*fields)
@@ -194,6 +196,16 @@ class Streamed:
                     yield tuple(item), Place(done, place.number, (turn + 1) % len(lanes), tuple(lanes))
             if all(lane.ended for lane in lanes):
                 return
+
+    def _tasks(self, openings: list[tuple[Opening, bool]]) -> Iterator[tuple[Opening | None, bool]]:
+        if self._loader.num_workers:
+            # Hugging Face keeps the epoch in shared memory and sets it by adding a difference. Workers
+            # would race to do so, unless the difference is already zero.
+            first = openings[0][0]
+            with forked(first.key):
+                _set_epoch(self._loader.dataset, first.epoch)
+        yield from openings
+        yield from repeat((None, True))
 
     def _restored(self, state: dict[str, Any]) -> Place:
         workers = self._loader.num_workers
@@ -210,7 +222,7 @@ class Streamed:
             )
         lanes = tuple(Lane(**lane) for lane in state["lanes"])
         if not self._stateful:
-            lanes = tuple(lane._replace(state=None) for lane in lanes)
+            lanes = tuple(lane._replace(state=None, state_at=0) for lane in lanes)
         return Place(state["done"], state["number"], state["turn"], lanes)
 
     def _empty(self, number: int) -> UsageError:
@@ -222,6 +234,11 @@ class Streamed:
         else:
             remedy = "Check its path and filters, and that its __iter__ starts again each time."
         return UsageError(f"The loader is empty: {name} gave no batch in pass {number}. {remedy}")
+
+
+def _set_epoch(dataset: Any, epoch: int) -> None:
+    if callable(getattr(dataset, "set_epoch", None)):
+        dataset.set_epoch(epoch)
 
 
 def _why_replay(dataset: Any) -> str | None:
