@@ -47,6 +47,12 @@ def test_values_follow_the_recent_steps_and_a_rare_one_stays(capsys):
     assert "| loss 2  rare 7 |" in capsys.readouterr().err
 
 
+def test_a_score_logged_once_an_epoch_is_not_averaged_with_older_ones(capsys):
+    rows = [{"val/acc": 0.5}, *[{"loss": 1.0}] * 5, {"val/acc": 0.9}]
+    play({0: Progress(0), 1: Progress(5, rows=rows)})
+    assert "| val/acc 0.9  loss 1 |" in capsys.readouterr().err
+
+
 def test_each_loop_leaves_one_summary_of_its_own(capsys):
     console = Console(clock=iter([0, 0.5]).__next__)
     console.end_loop()

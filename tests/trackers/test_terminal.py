@@ -107,8 +107,8 @@ console.close()
 assert "write" not in {*vars(sys.stdout), *vars(sys.stderr)} and sys.stdout is sys.__stdout__
 print("after")
 """
-    summary, after = on_terminal(script, columns=100)
-    assert summary.startswith("reached step 25 in 0:01 | loss 0.25 | 1.5k samples/s")
+    summary, after = on_terminal(script)
+    assert summary == "reached step 25 in 0:01 | loss 0.25 | 1.5k samples/s  data wait 10%"
     assert after == "after"
 
 
@@ -127,6 +127,16 @@ def test_markup_and_escape_codes_in_a_name_stay_text():
 def test_an_ascii_terminal_gets_an_ascii_bar():
     lines = on_terminal("update(25, {'\\u03b1': 1}); print('x')", PYTHONIOENCODING="ascii")
     assert "#######-----" in lines[2] and lines[3] == r"loss 0.25  \u03b1 1"
+
+
+def test_an_evaluation_has_its_own_line_and_stays_out_of_the_bar():
+    lines = on_terminal("console.evaluation(25, 2, {'val/acc': 0.5}); update(25, {'val/acc': 0.5})")
+    assert (lines[0], lines[3]) == ("epoch 3  step 25 | val/acc 0.5", "loss 0.25")
+
+
+def test_a_notice_clears_the_bar_that_a_killed_run_left():
+    script = "del sys.stdout.write, sys.stderr.write; Console().say('one\\ntwo')"
+    assert on_terminal(script) == ["steadyloop: one", "  two"]
 
 
 def test_a_dumb_terminal_gets_plain_lines():

@@ -26,7 +26,7 @@ def check_ranges(config: Any) -> None:
 class ImageConfig:
     """Train a small vision transformer on handwritten digits."""
 
-    epochs: int = setting(60, "passes over the training images; raise it to train a run further", low=1)
+    epochs: int = setting(40, "passes over the training images; raise it to train a run further", low=1)
     batch_size: int = setting(64, "images in a step", low=1)
     lr: float = setting(3e-3, "peak learning rate")
     weight_decay: float = setting(0.05, "AdamW's weight decay")

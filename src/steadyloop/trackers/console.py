@@ -47,9 +47,10 @@ class Console:
         """Show a notice of ours, marked as such."""
         prefix, style = _PREFIXES[level]
         if _can_draw(sys.stderr):
-            from steadyloop.trackers.terminal import styled
+            from steadyloop.trackers.terminal import ERASE_BELOW, styled
 
-            prefix = styled(prefix, style, sys.stderr)
+            # A killed run leaves its bar below the cursor. A bar of our own makes way by itself.
+            prefix = ("" if self._terminal else ERASE_BELOW) + styled(prefix, style, sys.stderr)
         lines = text.replace("\r\n", "\n").rstrip("\n").expandtabs(4).split("\n")
         _write_line(sys.stderr, f"{prefix} " + "\n  ".join(map(wording.printable, lines)))
 
@@ -89,6 +90,8 @@ class Console:
     def evaluation(self, step: int, epoch: int | None, values: Mapping[str, float]) -> None:
         """Show the result of an evaluation on a line that stays."""
         if self._active:
+            if self._gauge:
+                self._gauge.hide(values)  # Or the bar would show the last result just below the new one.
             # A notebook paints stderr red.
             _write_line(sys.stdout if in_kernel() else sys.stderr, wording.evaluation(step, epoch, values))
 
@@ -96,7 +99,8 @@ class Console:
         """Replace the display by a summary of the updates since the last loop ended, if there were any."""
         if not self._active or self._gauge is None:
             return
-        line = wording.summary(self._gauge.read(whole_loop=True))
+        width = self._terminal.size()[0] if self._terminal else None
+        line = wording.summary(self._gauge.read(whole_loop=True), width)
         notebook = self._notebook
         self._gauge = self._notebook = None
         self._close_terminal()

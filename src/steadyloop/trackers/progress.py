@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,6 +65,7 @@ class Gauge:
         self._marks: deque[_Mark] = deque()
         self._rows: deque[Mapping[str, float]] = deque(maxlen=SMOOTHING_STEPS)
         self._latest: dict[str, float] = {}
+        self._hidden = {"step", "epoch", "time"}
         self.add(progress, now)
         self._first = self._marks[0]
 
@@ -78,6 +79,9 @@ class Gauge:
         for row in progress.rows:
             self._latest.update(row)
         self._rows.extend(dict(row) for row in progress.rows[-SMOOTHING_STEPS:])
+
+    def hide(self, names: Iterable[str]) -> None:
+        self._hidden.update(names)
 
     def read(self, *, whole_loop: bool = False) -> Reading:
         """Give the rates of the last seconds, or those of the whole loop."""
@@ -109,9 +113,10 @@ class Gauge:
     def _smoothed(self) -> dict[str, float]:
         values = {}
         for name, latest in self._latest.items():
-            if name not in ("step", "epoch", "time") and isinstance(latest, int | float):
+            if name not in self._hidden and isinstance(latest, int | float):
                 recent = [value for row in self._rows if isinstance(value := row.get(name), int | float)]
-                values[name] = sum(recent) / len(recent) if recent else latest
+                # What is logged now and then, such as a validation score, is shown as it was.
+                values[name] = sum(recent) / len(recent) if 2 * len(recent) > len(self._rows) else latest
         return values
 
 

@@ -53,16 +53,21 @@ class TerminalDisplay:
         for stream in (self.stream, sys.stdout):
             if all(stream is not hooked for hooked, _, _ in self._hooks) and self._shares_screen(stream):
                 self._hook(stream)
-        columns, rows = 0, 0
-        with contextlib.suppress(OSError, ValueError):
-            columns, rows = os.get_terminal_size(self.stream.fileno())
+        columns, rows = self.size()
         # Writing into the last column makes some terminals wrap.
-        lines = layout(reading, (columns or 80) - 1, self.stream)[: (rows or 24) - 1]
+        lines = layout(reading, columns - 1, self.stream)[: rows - 1]
         make_room = _DOWN_OR_SCROLL * len(lines) + _UP * len(lines)
         body = "".join("\r\n" + _render(self._rich, line) for line in lines)
         self._frame = make_room + _SAVE_CURSOR + body + _RESTORE_CURSOR
         if not self._after_carriage_return:
             streams.write(self.stream, ERASE_BELOW + self._frame)
+
+    def size(self) -> tuple[int, int]:
+        """Give the columns and rows, which change when the window does."""
+        columns, rows = 0, 0
+        with contextlib.suppress(OSError, ValueError):
+            columns, rows = os.get_terminal_size(self.stream.fileno())
+        return columns or 80, rows or 24
 
     def close(self) -> None:
         self._closed = True

@@ -63,9 +63,17 @@ def status(reading: Reading) -> str:
     return _line(place(reading.progress), timing(reading), values(reading.values), costs(reading))
 
 
-def summary(reading: Reading) -> str:
+def summary(reading: Reading, width: int | None = None) -> str:
+    """Sum up a loop. To fit a width, the later values go first, then the later costs."""
     took = f" in {duration(reading.elapsed)}" if reading.elapsed >= 1 else ""
-    return _line([f"reached step {reading.progress.step}{took}"], values(reading.values), costs(reading))
+    head, named, spent = (
+        [f"reached step {reading.progress.step}{took}"],
+        values(reading.values),
+        costs(reading),
+    )
+    while width and len(_line(head, named, spent)) > width and (named or spent):
+        (spent if spent and len(named) <= 1 else named).pop()
+    return _line(head, named, spent)
 
 
 def evaluation(step: int, epoch: int | None, named: Mapping[str, float]) -> str:
