@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import operator
 from types import ModuleType
+from typing import Any
 
 
 class SteadyloopError(Exception):
-    """Base of every error below."""
+    """Base of every error that steadyloop raises."""
 
 
 class UsageError(SteadyloopError, ValueError):
@@ -40,6 +42,20 @@ class NonFiniteError(SteadyloopError, FloatingPointError):
 
 class MissingExtraError(SteadyloopError, ImportError):
     """A feature needs a library that is not installed."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run. The exit code is 128 plus the signal's number, and the same command continues it."""
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """An argument that must be an integer of at least `least`."""
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be an integer of at least {least}, but is {value!r}.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

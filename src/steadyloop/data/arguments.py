@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import multiprocessing
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch.utils.data import DataLoader
 
-from steadyloop.errors import UsageError
+from steadyloop.errors import UsageError, whole_number
 
 if TYPE_CHECKING:
     from steadyloop.data.loader import Loader
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    try:
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise UsageError(f"{name} must be an integer of at least {least}, but is {value!r}.")
 
 
 def check_data(loader: Loader) -> None:

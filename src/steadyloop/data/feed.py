@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
-from steadyloop.data.arguments import whole_number
 from steadyloop.data.indexed import Indexed
 from steadyloop.data.plan import Item, Part, Plan
 from steadyloop.data.streams import Streamed
-from steadyloop.errors import UsageError
+from steadyloop.errors import UsageError, whole_number
 
 if TYPE_CHECKING:
     from steadyloop.data.loader import Loader

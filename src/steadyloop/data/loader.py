@@ -17,13 +17,13 @@ from torch.utils.data import (
 )
 
 from steadyloop.data import huggingface
-from steadyloop.data.arguments import check_data, check_workers, whole_number
+from steadyloop.data.arguments import check_data, check_workers
 from steadyloop.data.cycle import Cycle
 from steadyloop.data.feed import Feed
 from steadyloop.data.samplers import splits_by_rank, standard_shuffle
 from steadyloop.data.tensors import Columns
 from steadyloop.data.workers import Pool
-from steadyloop.errors import UsageError
+from steadyloop.errors import UsageError, whole_number
 from steadyloop.randomness import derive
 
 

@@ -1,0 +1,186 @@
+"""Read and load a module's state under plain names, whatever wraps it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from steadyloop.distributed.wrappers import plain_key, plain_modules, unwrap, wrapped_child, wrapped_key
+from steadyloop.errors import CheckpointError, UsageError
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How a saved state differs from a module."""
+
+    missing: list[str]
+    unexpected: list[str]
+    reshaped: dict[str, str]
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.reshaped)
+
+    def __str__(self) -> str:
+        groups = {
+            "other shapes": [f"{key} {shapes}" for key, shapes in self.reshaped.items()],
+            "not saved": self.missing,
+            "saved but not in the model": self.unexpected,
+        }
+        return "; ".join(f"{title}: {_some(names)}" for title, names in groups.items() if names)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def plain_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Each parameter under each of its plain names."""
+    model = unwrap(model)
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        yield plain_key(model, key), parameter
+
+
+def module_state(model: nn.Module) -> dict[str, Any]:
+    """The state dict that the module would have with no wrappers."""
+    model = unwrap(model)
+    state: dict[str, Any] = _rename(model.state_dict(), model, plain_key)
+    return state
+
+
+def _rename(state: Mapping[str, Any], model: nn.Module, rename: Callable[[nn.Module, str], str]) -> Any:
+    if not any(map(wrapped_child, model.modules())):
+        return state
+    renamed = OrderedDict((rename(model, key), value) for key, value in state.items())
+    if (versions := getattr(state, "_metadata", None)) is not None:
+        vars(renamed)["_metadata"] = OrderedDict(
+            (rename(model, key), entry) for key, entry in versions.items()
+        )
+    return renamed
+
+
+def compare(model: nn.Module, state: Mapping[str, Any]) -> Mismatch:
+    """The differences in names and shapes between a module and a state dict."""
+    live = module_state(model)
+    reshaped = {
+        key: f"(saved {tuple(value.shape)}, now {tuple(live[key].shape)})"
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor)
+        and isinstance(live.get(key), torch.Tensor)
+        and not is_lazy(live[key])
+        and value.shape != live[key].shape
+    }
+    return Mismatch(
+        [key for key in live if key not in state], [key for key in state if key not in live], reshaped
+    )
+
+
+def require_fit(
+    model: nn.Module, state: Mapping[str, Any], optional: Collection[str] = ()
+) -> dict[str, tuple[nn.Module, str]]:
+    """Raise unless a plain state dict fits, with only `optional` keys absent.
+
+    Some modules create or resize a buffer while they run. Such placeholders fit anything, and are returned.
+    """
+    found, optional = compare(model, state), set(optional)
+    elastic = {
+        key: slot for key in (*found.unexpected, *found.reshaped) if (slot := _elastic_buffer(model, key))
+    }
+    mismatch = Mismatch(
+        [key for key in found.missing if key not in optional],
+        [key for key in found.unexpected if key not in elastic],
+        {key: shapes for key, shapes in found.reshaped.items() if key not in elastic},
+    )
+    if mismatch:
+        raise CheckpointError(f"it does not fit the model ({mismatch})")
+    return elastic
+
+
+def load_module(model: nn.Module, state: Mapping[str, Any], optional: Collection[str] = ()) -> None:
+    """Load a plain state dict, or raise before anything is changed."""
+    model = unwrap(model)
+    for key, (owner, name) in require_fit(model, state, optional).items():
+        set_buffer(owner, name, state[key], _device_of(model))
+    model.load_state_dict(_rename(state, model, wrapped_key), strict=False)
+
+
+def _elastic_buffer(model: nn.Module, key: str) -> tuple[nn.Module, str] | None:
+    """The owner and name of a buffer that is still a placeholder: None, empty or 0-d."""
+    prefix, _, name = key.rpartition(".")
+    owner = dict(plain_modules(model)).get(prefix)
+    if owner is None or name not in owner._buffers:  # No public call lists the buffers that are None.
+        return None
+    buffer = owner._buffers[name]
+    return (owner, name) if buffer is None or buffer.numel() == 0 or buffer.ndim == 0 else None
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+def set_buffer(owner: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:
+    """Give a buffer a value: in place where it fits, else as a new tensor, on `device` if it was None."""
+    live = getattr(owner, name, None)
+    if not isinstance(live, torch.Tensor):
+        if hasattr(owner, name):
+            setattr(owner, name, value.to(device))
+        else:
+            owner.register_buffer(name, value.to(device), persistent=False)
+    elif (live.shape, live.dtype) != (value.shape, value.dtype):
+        setattr(owner, name, value.to(live.device))
+    elif not torch.equal(
+        live, value.to(live.device)
+    ):  # Constant ones are often expanded views, which refuse writes.
+        live.detach().copy_(value)
+
+
+class Trainable:
+    """See `trainable`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"trainable takes an nn.Module, not a {type(model).__name__}.")
+        self.model = model
+        self._trained: set[str] = set()
+        self.frozen()
+
+    def frozen(self) -> set[str]:
+        """The keys that are left out."""
+        # A parameter that is frozen after it was trained cannot be rebuilt by the set-up, so it stays in.
+        parameters = dict(plain_parameters(self.model))
+        self._trained |= {key for key, parameter in parameters.items() if parameter.requires_grad}
+        return set(parameters) - self._trained
+
+    def state_dict(self) -> dict[str, Any]:
+        state = module_state(self.model)
+        for key in self.frozen():
+            state.pop(key, None)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_module(self.model, state, optional=self.frozen())
+        self._trained |= set(state)
+
+
+def trainable(model: nn.Module) -> Trainable:
+    """A view of a model to track or load, whose state leaves the frozen parameters out, as for LoRA.
+
+    The script's set-up must build the same frozen weights at every start.
+
+    >>> model = nn.Linear(2, 2)
+    >>> model.weight.requires_grad = False
+    >>> list(trainable(model).state_dict())
+    ['bias']
+    """
+    return Trainable(model)
+
+
+def module_of(value: object) -> nn.Module | None:
+    """The module behind a tracked object, if there is one."""
+    value = value.model if isinstance(value, Trainable) else value
+    return value if isinstance(value, nn.Module) else None

@@ -1,0 +1,97 @@
+"""Read the state of anything that can be tracked, and put it back in place."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from steadyloop.checkpoint.modules import load_module, module_state
+from steadyloop.errors import CheckpointError, UsageError
+
+_IN_PLACE = (
+    torch.Tensor,
+    np.ndarray,
+    torch.Generator,
+    np.random.Generator,
+    np.random.RandomState,
+    random.Random,
+)
+
+
+def check_stateful(name: str, value: object) -> None:
+    has_methods = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
+    if isinstance(value, type) or not (has_methods or isinstance(value, _IN_PLACE)):
+        raise UsageError(
+            f"{name!r} is a {type(value).__name__}, which cannot be restored in place. Pass a tensor, an array, a "
+            "random generator, or an object with state_dict and load_state_dict. Plain values belong in "
+            "run.state, and a loader given to run.batches needs no tracking."
+        )
+
+
+def state_of(value: Any) -> Any:
+    """The object's state. Its tensors are the live ones, not copies."""
+    if isinstance(value, nn.Module):
+        return module_state(value)
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, (torch.Generator, np.random.RandomState)):
+        return value.get_state()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    return value.getstate() if isinstance(value, random.Random) else value.state_dict()
+
+
+def load_state(value: Any, state: Any) -> None:
+    """Put a state back. A CheckpointError's message goes on from "Cannot load 'name':"."""
+    try:
+        _load(value, state)
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+        raise CheckpointError(f"it does not fit this {type(value).__name__} ({error})") from error
+
+
+def _load(value: Any, state: Any) -> None:
+    if isinstance(value, nn.Module):
+        load_module(value, state)
+    elif isinstance(value, Optimizer):
+        _load_optimizer(value, state)
+    elif isinstance(value, (torch.Tensor, np.ndarray)) and value.shape != state.shape:
+        raise ValueError(f"saved with shape {tuple(state.shape)}, now {tuple(value.shape)}")
+    elif isinstance(value, torch.Tensor):
+        value.detach().copy_(state)
+    elif isinstance(value, np.ndarray):
+        value[...] = state
+    elif isinstance(value, (torch.Generator, np.random.RandomState)):
+        value.set_state(state)
+    elif isinstance(value, np.random.Generator):
+        value.bit_generator.state = state
+    elif isinstance(value, random.Random):
+        value.setstate(state)
+    else:
+        value.load_state_dict(state)
+
+
+def _load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    optimizer.load_state_dict(dict(state))
+    # torch casts each state tensor to its parameter's dtype, which rounds NAdam's products and the fp32
+    # moments of a bf16 model, and turns counts into floats. Put those back as they were.
+    for group, saved_group in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+            loaded = optimizer.state.get(parameter, {})
+            for key, saved in state["state"].get(index, {}).items():
+                now = loaded.get(key)
+                if isinstance(saved, str):
+                    loaded[key] = saved
+                elif (
+                    isinstance(now, torch.Tensor)
+                    and isinstance(saved, torch.Tensor)
+                    and now.dtype != saved.dtype
+                ):
+                    loaded[key] = saved.to(now.device)

@@ -1,0 +1,125 @@
+"""Append to, cut back and read metrics.jsonl: strict JSON, one row a line."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadyloop.errors import FolderError
+
+NAME = "metrics.jsonl"
+MAX_LINE_BYTES = 16 * 1024 * 1024
+START = {"bytes": 0, "rows": 0, "tail": 0}
+_TAIL_BYTES = 256
+# JSON has no such numbers, so they are written as these strings.
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
+_BOM = b"\xef\xbb\xbf"
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class History:
+    """The open history file. It has no buffer of its own, which a forked worker could write out again."""
+
+    def __init__(self, folder: Path, mark: Mapping[str, int]) -> None:
+        """Open the history and cut it back to a `mark`. `rows` ends up lower if the file has lost some."""
+        self.path = folder / NAME
+        self._file = self.path.open("a+b", buffering=0)
+        try:
+            self._bytes, self.rows = mark["bytes"], mark["rows"]
+            self._tail = self._read_tail()
+            if zlib.crc32(self._tail) != mark["tail"]:  # The file was saved by another program since.
+                self._bytes, self.rows = _measure(self.path, mark["rows"])
+                self._tail = self._read_tail()
+            if self.path.stat().st_size > self._bytes:
+                self._file.truncate(self._bytes)
+            if self.rows and not self._tail.endswith(b"\n"):
+                self._write(b"\n")
+        except BaseException:
+            self.close()
+            raise
+
+    def _read_tail(self) -> bytes:
+        start = self._file.seek(max(0, self._bytes - _TAIL_BYTES))
+        return self._file.read(self._bytes - start)
+
+    def append(self, rows: Sequence[Mapping[str, float]]) -> None:
+        if rows:
+            self._write("".join([_line(row) for row in rows]).encode())
+            self.rows += len(rows)
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        self._bytes += len(data)
+        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+
+    def mark(self) -> dict[str, int]:
+        """The file's present end, for a checkpoint to record."""
+        return {"bytes": self._bytes, "rows": self.rows, "tail": zlib.crc32(self._tail)}
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _line(row: Mapping[str, float]) -> str:
+    try:
+        return _encode(row) + "\n"
+    except ValueError:
+        return _encode({name: x if math.isfinite(x) else json.dumps(x) for name, x in row.items()}) + "\n"
+
+
+def _lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
+    """The number, end offset and content of each line that is not blank."""
+    with path.open("rb") as file:
+        number = offset = 0
+        while line := file.readline(MAX_LINE_BYTES + 1):
+            number, offset = number + 1, offset + len(line)
+            if len(line) > MAX_LINE_BYTES:
+                raise FolderError(
+                    f"Line {number} of {path} is longer than {MAX_LINE_BYTES >> 20} MiB. Remove it."
+                )
+            if (line := line.removeprefix(_BOM)).strip():
+                yield number, offset, line
+
+
+def _measure(path: Path, rows: int) -> tuple[int, int]:
+    """Where the first `rows` whole rows end, and how many of them there are."""
+    end = found = 0
+    for _, offset, line in _lines(path):
+        if found == rows or not line.rstrip().endswith(b"}"):
+            break
+        end, found = offset, found + 1
+    return end, found
+
+
+def read_history(folder: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a history, without a last line that is still being written or was cut by a kill."""
+    path = folder / NAME
+    try:
+        for number, _, line in _lines(path):
+            try:
+                row = json.loads(line)
+                if not isinstance(row, dict):
+                    raise ValueError("not an object")
+            except (ValueError, RecursionError) as error:
+                if not line.endswith(b"\n"):
+                    return
+                raise FolderError(
+                    f"Line {number} of {path} is not a row ({error}). Mend or remove it."
+                ) from None
+            if b'NaN"' in line or b'Infinity"' in line:
+                row = {name: float(x) if x in _NON_FINITE else x for name, x in row.items()}
+            yield row
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error

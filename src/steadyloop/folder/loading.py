@@ -1,0 +1,123 @@
+"""Load objects in place from a run folder or a weights file, with no Run."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from steadyloop.checkpoint import manifest
+from steadyloop.checkpoint.modules import Trainable, compare, load_module, module_of, require_fit
+from steadyloop.checkpoint.objects import check_stateful, load_state
+from steadyloop.checkpoint.weights import read_weights
+from steadyloop.errors import CheckpointError, UsageError
+from steadyloop.folder.reading import read_run
+from steadyloop.folder.shelf import SavedCheckpoint
+
+# Where other training scripts keep the weights in a torch file.
+_USUAL_KEYS = ("state_dict", "model", "model_state_dict")
+
+
+def load(
+    source: str | os.PathLike[str], which: str | int = "last", strict: bool = True, **objects: Any
+) -> None:
+    """Load objects in place, by the names under which they were tracked: `load("runs/a", "best", model=model)`.
+
+    `source` is a run folder, one of its checkpoints, a .safetensors file or a `torch.save` file. In a run
+    folder, `which` is "last", "best", a name given to `run.save`, or a step. With `strict=False` a module takes
+    the entries that match in name and shape, and a warning lists the rest; it is still an error if none does.
+    """
+    if not objects:
+        raise UsageError("load needs objects to load into, as in load(source, model=model).")
+    for name, value in objects.items():
+        check_stateful(name, value)
+    path = Path(source).expanduser()
+    states = _read(path, which, objects)
+    name = ""
+    try:
+        # Modules are checked before any object changes.
+        for name, value in objects.items():
+            if (module := module_of(value)) is not None:
+                states[name] = _fit(name, value, module, states[name], strict)
+        for name, value in objects.items():
+            if not strict and (module := module_of(value)) is not None:
+                load_module(module, states[name], optional=compare(module, states[name]).missing)
+            else:
+                load_state(value, states[name])
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"Cannot load {name!r} from {path}: {error}. Build it as it was when saved"
+            + (", or pass strict=False to load the part of a model that fits." if strict else ".")
+        ) from error
+
+
+def _read(path: Path, which: str | int, objects: Mapping[str, Any]) -> dict[str, Any]:
+    def from_checkpoint(saved: SavedCheckpoint) -> dict[str, Any]:
+        _require(objects, saved.meta["objects"], saved.path)
+        return {
+            name: saved.files.read(name, devices=module_of(value) is None) for name, value in objects.items()
+        }
+
+    if path.is_dir() and not (path / manifest.NAME).exists():
+        return read_run(path).read(which, from_checkpoint)
+    if which != "last":
+        raise UsageError(
+            f"which={which!r} chooses among a run folder's checkpoints, but {path} is not a run folder."
+        )
+    return from_checkpoint(SavedCheckpoint.open(path)) if path.is_dir() else _from_file(path, objects)
+
+
+def _from_file(path: Path, objects: Mapping[str, Any]) -> dict[str, Any]:
+    content = read_weights(path)
+    if not isinstance(content, Mapping):
+        content = dict.fromkeys(list(objects)[:1], content)
+    elif len(objects) == 1:
+        ((name, value),) = objects.items()
+        if module_of(value) is not None:
+            nested = (content[key] for key in (name, *_USUAL_KEYS) if isinstance(content.get(key), Mapping))
+            return {name: next(nested, content)}
+        return {name: content.get(name, content)}
+    _require(objects, list(content), path)
+    return {name: content[name] for name in objects}
+
+
+def _require(objects: Mapping[str, Any], saved: list[Any], path: Path) -> None:
+    if absent := [name for name in objects if name not in saved]:
+        raise CheckpointError(
+            f"{path} holds no {absent}. Pass each object under its saved name: {saved[:20]}."
+        )
+
+
+def _fit(name: str, value: Any, module: nn.Module, state: Any, strict: bool) -> Any:
+    """The state to load into a module, under the module's own names."""
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise CheckpointError(f"it is a {type(state).__name__}, not a module's state dict")
+    # Other tools save wrappers' prefixes. Only a better match tells DDP's `module.` from a real child.
+    candidates = [state, *(_without_prefixes(state, depth) for depth in range(3))]
+    state = min(candidates, key=lambda candidate: len(compare(module, candidate).missing))
+    if strict:
+        require_fit(module, state, value.frozen() if isinstance(value, Trainable) else ())
+        return state
+    mismatch = compare(module, state)
+    left_out = {*mismatch.unexpected, *mismatch.reshaped}
+    if len(left_out) == len(state):
+        raise CheckpointError(f"none of it fits the model ({mismatch})")
+    if mismatch:
+        warnings.warn(f"Loaded only a part of {name!r} ({mismatch}).", stacklevel=3)
+    return {key: item for key, item in state.items() if key not in left_out}
+
+
+def _without_prefixes(state: Mapping[str, Any], depth: int) -> dict[str, Any]:
+    def strip(key: str) -> str:
+        parts = [part for part in key.split(".") if part != "_orig_mod"]
+        return ".".join(parts[depth:] if parts[:depth] == ["module"] * depth else parts)
+
+    stripped = OrderedDict((strip(key), value) for key, value in state.items())
+    if (versions := getattr(state, "_metadata", None)) is not None:
+        vars(stripped)["_metadata"] = OrderedDict((strip(key), entry) for key, entry in versions.items())
+    return stripped

@@ -1,0 +1,124 @@
+"""Look into a run folder, also while a run is writing to it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from steadyloop.errors import CheckpointError, DamagedCheckpointError
+from steadyloop.folder.history import read_history
+from steadyloop.folder.lock import is_locked
+from steadyloop.folder.pending import wait_for_writes
+from steadyloop.folder.record import read_record
+from steadyloop.folder.shelf import SavedCheckpoint, Shelf
+
+T = TypeVar("T")
+_ATTEMPTS = 20
+
+
+class RunView:
+    """A run folder as `read_run` found it. The history and the checkpoints are read on first use."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        wait_for_writes(self.folder)
+        record = read_record(self.folder)
+        # A resumed run holds the lock before it writes its status, and a run that ends does the reverse.
+        if is_locked(self.folder):
+            status = "running"
+        else:
+            record = read_record(self.folder) if record["status"] == "running" else record
+            status = "crashed" if record["status"] == "running" else record["status"]
+        self.status: str = status
+        self.config: dict[str, Any] = record["config"]
+        self.seed: int = record["seed"]
+        self.starts: list[dict[str, Any]] = record["starts"]
+
+    def __repr__(self) -> str:
+        return f"<run {str(self.folder)!r}, {self.status}>"
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """A dict for each row: `step`, `epoch`, `time`, then the logged names."""
+        return list(read_history(self.folder))
+
+    @cached_property
+    def checkpoints(self) -> list[SavedCheckpoint]:
+        """Oldest first, each with its `path`, `step`, `epoch`, `names`, and whether it is a `best` one."""
+        return Shelf(self.folder).all()
+
+    def load(self, which: str | int = "last") -> dict[str, Any]:
+        """The state dicts of a checkpoint by tracked name, on the CPU.
+
+        `which` is "last", "best", a name given to `run.save`, or a step.
+        """
+        return self.read(
+            which, lambda saved: {name: saved.files.read(name) for name in saved.meta["objects"]}
+        )
+
+    def read(self, which: str | int, reader: Callable[[SavedCheckpoint], T]) -> T:
+        """Call `reader` on a checkpoint, and choose again if a live run rotates it away meanwhile."""
+        wait_for_writes(self.folder)
+        damaged: dict[Path, Exception] = {}
+        for _ in range(_ATTEMPTS):
+            saved = self._find(which, damaged)
+            try:
+                result = reader(saved)
+            except DamagedCheckpointError as error:
+                if saved.path.exists():
+                    if which != "last":
+                        raise
+                    damaged[saved.path] = error
+            else:
+                for path, reason in damaged.items():
+                    if which == "last" and path.exists():
+                        warnings.warn(
+                            f"Using {saved.path.name}, since {path.name} is damaged: {reason}", stacklevel=3
+                        )
+                return result
+        raise CheckpointError(
+            f"The checkpoints in {self.folder} keep changing. Try again, or stop the run first."
+        )
+
+    def _find(self, which: str | int, damaged: dict[Path, Exception]) -> SavedCheckpoint:
+        present: list[SavedCheckpoint] = []
+        unreadable: dict[Path, Exception] = {}
+        for saved in Shelf(self.folder).newest_first(unreadable.__setitem__):
+            if saved.path in damaged:
+                continue
+            if _matches(saved, which):
+                lost = {path: error for path, error in unreadable.items() if path.exists()}
+                if which == "best" and any(path.name.endswith("-best") for path in lost):
+                    break  # An earlier best is not the best.
+                damaged |= lost
+                return saved
+            present.append(saved)
+        if any(not path.exists() for path in unreadable):
+            return self._find(which, damaged)
+        if reasons := [*damaged.values(), *unreadable.values()]:
+            raise DamagedCheckpointError(f"{self.folder} has no whole checkpoint {which!r}. {reasons[0]}")
+        choices: list[str | int] = sorted({saved.step for saved in present})
+        choices += [name for saved in present for name in saved.names]
+        hint = f"Choose from {choices}." if choices else "It has no checkpoints yet."
+        if which == "best":
+            hint = "Pass maximize= or minimize= to Run, and log that name, to keep one."
+        raise CheckpointError(f"{self.folder} has no checkpoint {which!r}. {hint}")
+
+
+def _matches(saved: SavedCheckpoint, which: str | int) -> bool:
+    if isinstance(which, str):
+        return {"last": saved.resumable, "best": saved.best}.get(which, which in saved.names)
+    return saved.step == which
+
+
+def read_run(folder: str | os.PathLike[str]) -> RunView:
+    """Open a run folder for reading: `.status`, `.config`, `.history`, `.checkpoints` and `.load()`.
+
+    The status is "running", "stopped" (by a signal), "crashed" (killed), "failed" (by an exception) or
+    "finished". Reading is safe on a live run, and executes nothing from the folder.
+    """
+    return RunView(folder)

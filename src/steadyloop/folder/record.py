@@ -1,0 +1,58 @@
+"""Read and write run.json: the format version, status, config, seed and one entry per start."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from steadyloop.checkpoint.atomic import write_text
+from steadyloop.errors import FolderError
+
+NAME = "run.json"
+FORMAT = 1
+MAX_BYTES = 64 * 1024 * 1024
+STATUSES = ("running", "stopped", "failed", "finished")
+
+
+def new_record(config: dict[str, Any], seed: int) -> dict[str, Any]:
+    return {"format": FORMAT, "status": "running", "config": config, "seed": seed, "starts": []}
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    path = folder / NAME
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        record = json.loads(path.read_bytes())
+        if not isinstance(record, dict) or type(record.get("format")) is not int:
+            raise ValueError("it has no format version")
+        if record["format"] > FORMAT:
+            raise FolderError(
+                f"{folder} was written in format {record['format']}, and this steadyloop reads formats up to "
+                f"{FORMAT}. Upgrade steadyloop, or use another folder."
+            )
+        _check_fields(record)
+    except (FileNotFoundError, NotADirectoryError):
+        raise FolderError(f"{folder} is not a run folder: it has no {NAME}. Check the path.") from None
+    except OSError as error:
+        raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except (ValueError, RecursionError) as error:
+        raise FolderError(
+            f"{path} is damaged or not steadyloop's: {error}. Restore it from a copy, or use another folder."
+        ) from error
+    return record
+
+
+def _check_fields(record: dict[str, Any]) -> None:
+    for name, kind in (("status", str), ("config", dict), ("seed", int), ("starts", list)):
+        if not isinstance(record.get(name), kind):
+            raise ValueError(f"its {name!r} is missing or not a {kind.__name__}")
+    if record["status"] not in STATUSES:
+        raise ValueError(f"its status is none of {', '.join(STATUSES)}")
+    if not all(isinstance(start, dict) for start in record["starts"]):
+        raise ValueError("one of its 'starts' is not an object")
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    write_text(folder / NAME, json.dumps(record, indent=2, allow_nan=False) + "\n")

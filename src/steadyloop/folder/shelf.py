@@ -1,0 +1,148 @@
+"""Name, list, choose and rotate the checkpoints of a run folder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from steadyloop.checkpoint.store import Checkpoint, discard, sweep
+from steadyloop.errors import CheckpointError, DamagedCheckpointError
+
+NAME = "checkpoints"
+# When the script changes nothing after its last loop, its end is recorded inside that loop's checkpoint,
+# under this name, and the weights are not written twice.
+ENDING = "ending"
+STAGES_KEPT = 4
+_FOLDER = re.compile(r"([0-9]{6,18})-step-([0-9]{1,18})(-best)?(\.damaged)?")
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    """One checkpoint of a run."""
+
+    path: Path
+    serial: int
+    step: int
+    epoch: int
+    names: tuple[str, ...]  # given to `run.save`
+    best: bool  # taken because the watched value improved
+    resumable: bool  # taken at a place that a script can return to
+    files: Checkpoint = field(repr=False, compare=False)
+
+    @classmethod
+    def open(cls, path: Path) -> SavedCheckpoint:
+        files = Checkpoint.open(path)
+        meta = files.meta
+        try:
+            numbers = (int(meta["serial"]), int(meta["step"]), int(meta["epoch"]))
+            return cls(path, *numbers, tuple(meta["names"]), bool(meta["best"]), "place" in meta, files)
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedCheckpointError(f"{path} is not a checkpoint of a run ({error!r}).") from None
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return self.files.meta
+
+    @property
+    def ends_stage(self) -> int | None:
+        """The outermost loop at whose end it was taken."""
+        place = self.meta.get("place")
+        return int(place["stage"]) if place and place["after"] == "loop" else None
+
+
+class Shelf:
+    """The `checkpoints` folder of a run."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self.path = run_folder / NAME
+
+    def path_for(self, serial: int, step: int, best: bool) -> Path:
+        return self.path / f"{serial:06d}-step-{step}{'-best' if best else ''}"
+
+    def _folders(self) -> list[tuple[int, Path]]:
+        try:
+            paths = list(self.path.iterdir())
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot list {self.path}: {error.strerror}. Check its permissions."
+            ) from error
+        return sorted((int(match[1]), path) for path in paths if (match := _FOLDER.fullmatch(path.name)))
+
+    def next_serial(self) -> int:
+        return max((serial for serial, _ in self._folders()), default=0) + 1
+
+    def newest_first(self, on_damage: Callable[[Path, Exception], None]) -> Iterator[SavedCheckpoint]:
+        """The checkpoints whose manifest can be read. Their other files are not checked."""
+        for _, path in reversed(self._folders()):
+            if path.suffix != ".damaged":
+                try:
+                    yield SavedCheckpoint.open(path)
+                except DamagedCheckpointError as error:
+                    on_damage(path, error)
+
+    def all(self) -> list[SavedCheckpoint]:
+        """Oldest first."""
+        return list(self.newest_first(lambda path, error: None))[::-1]
+
+    def choose(self) -> tuple[SavedCheckpoint | None, dict[Path, str]]:
+        """The newest whole checkpoint to resume from, and the damaged ones passed over, with the reasons."""
+        damaged: dict[Path, str] = {}
+
+        def pass_over(path: Path, error: Exception) -> None:
+            if not path.name.endswith("-best"):
+                damaged[path] = str(error)
+
+        for saved in self.newest_first(pass_over):
+            if saved.resumable:
+                try:
+                    saved.files.verify()
+                except DamagedCheckpointError as error:
+                    pass_over(saved.path, error)
+                else:
+                    return saved, damaged
+        if damaged:
+            raise DamagedCheckpointError(
+                f"Every checkpoint in {self.path} is damaged, and the run will not start afresh by itself. "
+                "Restore one from a copy, or pass fresh=True to move this run aside.\n"
+                + "\n".join(f"  {reason}" for reason in damaged.values())
+            )
+        return None, damaged
+
+    def stage_ends(self, up_to: int) -> dict[int, Path]:
+        """The checkpoint at the end of each outermost loop, among the serial numbers up to `up_to`."""
+        earlier = [saved for saved in self.all() if saved.serial <= up_to]
+        return {saved.ends_stage: saved.path for saved in earlier if saved.ends_stage is not None}
+
+    def cut_back(self, serial: int, damaged: Sequence[Path]) -> None:
+        """Forget what came after a checkpoint. Damaged and named checkpoints stay on the disk."""
+        self.path.mkdir(exist_ok=True)
+        sweep(self.path)
+        for path in damaged:
+            path.rename(path.with_name(path.name + ".damaged"))
+        for saved in reversed(self.all()):
+            if saved.serial > serial and not saved.names:
+                discard(saved.path)
+            elif saved.serial == serial:
+                discard(saved.path / ENDING)
+
+    def rotate(self, keep: int) -> None:
+        """Remove the checkpoints that nothing needs any more."""
+        everything = self.all()
+        recent = [saved for saved in everything if saved.resumable][-keep:]
+        needed = {saved.serial for saved in recent}
+        # A resume from a recent checkpoint goes back to the best weights as of then.
+        last_end = [saved for saved in everything if saved.ends_stage is not None][-1:]
+        extendable = last_end if recent and recent[-1].meta["place"]["after"] else []
+        needed |= {saved.meta["watch"]["checkpoint"] for saved in (*recent, *extendable)}
+        needed |= {saved.serial for saved in [saved for saved in everything if saved.best][-1:]}
+        needed |= set({name: saved.serial for saved in everything for name in saved.names}.values())
+        ends = {saved.ends_stage: saved.serial for saved in everything if saved.ends_stage is not None}
+        needed |= {ends[stage] for stage in sorted(ends)[-STAGES_KEPT:]}
+        for saved in everything:
+            if saved.serial not in needed:
+                discard(saved.path)

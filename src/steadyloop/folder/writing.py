@@ -1,0 +1,171 @@
+"""Claim a run folder, and write what a start leaves in it besides checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.errors import FolderError
+from steadyloop.folder import history, lock, record
+from steadyloop.folder.history import History
+from steadyloop.folder.shelf import Shelf
+
+LOG = "log.txt"
+PATCH = "code.patch"
+# What file managers, notebooks and file systems leave in a folder that its owner considers empty.
+_CLUTTER = (
+    ".DS_Store",
+    "Thumbs.db",
+    "desktop.ini",
+    "lost+found",
+    ".ipynb_checkpoints",
+    ".gitkeep",
+    ".gitignore",
+)
+
+
+@contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn a failed write into an error with its remedy."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Free some space and run the same command again; the last checkpoint is intact."
+        else:
+            remedy = "Make the folder writable, or choose another."
+        raise FolderError(
+            f"Cannot write to {error.filename or path}: {error.strerror or error}. {remedy}"
+        ) from error
+
+
+class RunFolder:
+    """A locked run folder. Until `begin`, nothing but the lock is written."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.shelf = Shelf(path)
+        self.history: History | None = None
+        self._messages: list[str] = []
+        self._read_record()  # Refuse a foreign folder before leaving a lock file in it.
+        with writing_to(path):
+            path.mkdir(parents=True, exist_ok=True)
+            self.lock = lock.FolderLock(path)
+        try:
+            self.record = self._read_record()
+        except BaseException:
+            self.lock.release()
+            raise
+
+    def _content(self) -> list[Path]:
+        return sorted(
+            path
+            for path in self.path.iterdir()
+            if path.name not in (lock.NAME, *_CLUTTER)
+            and not path.name.startswith(".nfs")
+            and not (path.name.startswith(".") and path.suffix == ".tmp")
+        )
+
+    def _read_record(self) -> dict[str, Any] | None:
+        with writing_to(self.path):
+            if (self.path / record.NAME).exists():
+                return record.read_record(self.path)
+            if self.path.is_file():
+                raise FolderError(f"{self.path} is a file. Give Run a folder of its own.")
+            content = self._content() if self.path.exists() else []
+        if content:
+            shown = ", ".join(path.name for path in content[:3]) + (", ..." if len(content) > 3 else "")
+            raise FolderError(
+                f"{self.path} holds other files ({shown}) and no {record.NAME}. Give Run a new or empty folder, "
+                f"such as {self.path / 'run'}."
+            )
+        return None
+
+    def move_aside(self) -> Path:
+        """Move the existing run to a numbered sibling, and return that. The lock stays where it is."""
+        here = self.path.resolve()
+        names = (here.with_name(f"{here.name}.old-{number}") for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        with writing_to(aside):
+            aside.mkdir()
+            # The record goes last, so that a kill in between leaves a folder that fresh=True still accepts.
+            for path in sorted(self._content(), key=lambda path: path.name == record.NAME):
+                shutil.move(path, aside / path.name)
+        self.record = None
+        return aside
+
+    def has_history(self) -> bool:
+        path = self.path / history.NAME
+        return path.exists() and path.stat().st_size > 0
+
+    def begin(self, settings: dict[str, Any], start: dict[str, Any], patch: bytes) -> None:
+        """Record a start under these `settings`: the config and the seed."""
+        starts = self.record["starts"] if self.record else []
+        with writing_to(self.path):
+            patch_name, is_new = self._name_patch(patch, starts)
+            start = {"time": round(time.time(), 3), **start, "patch": patch_name}
+            self.record = record.new_record(**settings) | {"starts": [*starts, start]}
+            record.write_record(self.path, self.record)
+            if patch_name and is_new:
+                with atomic_path(self.path / patch_name) as temporary:
+                    temporary.write_bytes(patch)
+
+    def cut_back(self, serial: int, damaged: Sequence[Path], mark: Mapping[str, int]) -> int:
+        """Forget what came after a checkpoint, and return how many of the rows before it are missing."""
+        with writing_to(self.path):
+            self.shelf.cut_back(
+                serial, damaged
+            )  # First, since those checkpoints count on the longer history.
+            self.history = History(self.path, mark)
+        self._write_messages()
+        return mark["rows"] - self.history.rows
+
+    def _name_patch(self, patch: bytes, starts: Sequence[dict[str, Any]]) -> tuple[str | None, bool]:
+        """The file for this start's uncommitted changes. Earlier starts keep theirs."""
+        if not patch:
+            return None, False
+        for path in self.path.glob("code*.patch"):
+            if path.read_bytes() == patch:
+                return path.name, False
+        return (f"code-{len(starts) + 1}.patch" if (self.path / PATCH).exists() else PATCH), True
+
+    def append(self, rows: Sequence[Mapping[str, float]]) -> None:
+        if rows and self.history is not None:
+            with writing_to(self.history.path):
+                self.history.append(rows)
+
+    def log(self, text: str) -> None:
+        self._messages.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+        if self.history is not None:
+            self._write_messages()
+
+    def _write_messages(self) -> None:
+        messages, self._messages = self._messages, []
+        # A message that cannot be kept is no reason to end a run; the next save reports the cause.
+        with (
+            contextlib.suppress(OSError),
+            (self.path / LOG).open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.writelines(messages)
+
+    def end(self, status: str, details: dict[str, Any]) -> None:
+        """Record how the latest start ended."""
+        assert self.record is not None
+        self.lock.check()
+        self.record["status"] = status
+        self.record["starts"][-1]["end"] = {"time": round(time.time(), 3), "status": status, **details}
+        with writing_to(self.path):
+            record.write_record(self.path, self.record)
+
+    def close(self) -> None:
+        if self.history is not None:
+            self.history.close()
+            self.history = None
+        self.lock.release()

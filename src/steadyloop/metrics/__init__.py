@@ -1,0 +1,1 @@
+"""Means, logged rows and evaluation."""

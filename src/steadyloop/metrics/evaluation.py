@@ -1,0 +1,163 @@
+"""Score a model on a dataset, or collect its outputs, leaving the model and the RNGs as they were."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from steadyloop import randomness
+from steadyloop.data.adapt import as_loader
+from steadyloop.data.batches import concatenate, to_device
+from steadyloop.data.feed import Feed
+from steadyloop.distributed.group import Group
+from steadyloop.distributed.wrappers import without_ddp
+from steadyloop.errors import UsageError, whole_number
+from steadyloop.metrics.ledger import Sum, flatten, reduce_by_name, resolve, value_of
+from steadyloop.metrics.mean import Mean, widen
+
+Score = Callable[[Any, Any], Mapping[str, Any]]
+Device = torch.device | str | None
+
+
+def evaluate(
+    model: Any, loader: Any, score: Score, steps: int | None = None, *, device: Device = None, seed: int = 0
+) -> dict[str, float]:
+    """The mean of each value of `score(model, batch)` over the loader, with each sample counted once.
+
+    `score` returns a dict of 0-d tensors or numbers (the batch's mean, weighted by its size), 1-d tensors
+    (a value per sample) or `Mean`s. It runs in eval mode without gradients. `model` may also be a tuple or
+    dict of modules. Batches go to `device`, by default the model's. This works in the calling process alone;
+    `Run.evaluate` shares the work among ranks.
+
+    >>> from steadyloop import Loader
+    >>> loader = Loader(torch.tensor([0.0, 0.0, 0.0, 4.0]), batch_size=3)
+    >>> evaluate(nn.Identity(), loader, lambda model, x: {"x": model(x).mean()})
+    {'x': 1.0}
+    """
+    return Evaluator(Group(), device, randomness.derive(seed, "evaluate")).means(model, loader, score, steps)
+
+
+def predict(
+    model: Any, loader: Any, fn: Callable[[Any, Any], Any], *, device: Device = None, seed: int = 0
+) -> Any:
+    """The per-sample outputs of `fn(model, batch)` in dataset order, joined on the CPU.
+
+    `fn` returns a tensor, an array or a list with an entry per sample, or a tuple or dict of these. It runs
+    like the `score` of `evaluate`.
+    """
+    return Evaluator(Group(), device, randomness.derive(seed, "predict")).outputs(model, loader, fn)
+
+
+class Evaluator:
+    """One pass over a loader by the ranks of a group, with all randomness drawn from a key."""
+
+    def __init__(self, group: Group, device: Device, key: int) -> None:
+        self._group, self._device, self._key = group, device, key
+
+    def means(self, model: Any, loader: Any, score: Score, steps: int | None) -> dict[str, float]:
+        sums: dict[str, Mean] = {}
+        steps = None if steps is None else whole_number("steps", steps, 1)
+
+        def add(values: Any, index: int, size: int) -> None:
+            if not isinstance(values, Mapping):
+                raise UsageError(
+                    f"score must return a dict such as {{'loss': loss}}, but returned a {type(values).__name__}."
+                )
+            for name, value in flatten(values):
+                sums[name] = sums.get(name, Mean()) + _as_mean(name, value, size)
+
+        self._visit(model, loader, score, add, steps=steps)
+        cells = {name: Sum(_scalar(mean.total), _scalar(mean.count), True) for name, mean in sums.items()}
+        resolve([cells])
+        pooled = reduce_by_name(self._group.exchange(cells, "evaluate"))
+        return {name: float(value_of(cell)) for name, cell in pooled.items()}
+
+    def outputs(self, model: Any, loader: Any, fn: Callable[[Any, Any], Any]) -> Any:
+        pieces: dict[int, Any] = {}
+        cpu = torch.device("cpu")
+
+        def add(output: Any, index: int, size: int) -> None:
+            # Joining one piece checks it and copies it, in case `fn` returns a buffer that it reuses.
+            pieces[index] = concatenate([to_device(output, cpu)])
+
+        self._visit(model, loader, fn, add, ordered=True)
+        ranks = self._group.exchange(pieces, "predict")
+        return concatenate(
+            [own[index] for index in sorted(set().union(*ranks)) for own in ranks if index in own]
+        )
+
+    def _visit(
+        self,
+        model: Any,
+        loader: Any,
+        fn: Callable[[Any, Any], Any],
+        add: Callable[[Any, int, int], None],
+        *,
+        steps: int | None = None,
+        ordered: bool = False,
+    ) -> None:
+        rank, world_size, modules = self._group.rank, self._group.world_size, _modules_in(model)
+        device = self._device or next((x.device for module in modules for x in module.parameters()), None)
+        model = without_ddp(model) if isinstance(model, nn.Module) else model
+        feed = Feed(
+            as_loader(loader), self._key, rank=rank, world_size=world_size, training=False, ordered=ordered
+        )
+        with (
+            contextlib.closing(feed),
+            _eval_mode(modules),
+            randomness.forked(randomness.derive(self._key, rank)),
+            torch.no_grad(),
+        ):
+            for index, (batch, size, _) in enumerate(itertools.islice(feed, steps)):
+                if batch is not None:
+                    add(
+                        fn(model, batch if device is None else to_device(batch, torch.device(device))),
+                        index,
+                        size,
+                    )
+
+
+def _modules_in(model: Any) -> list[nn.Module]:
+    items = (
+        model.values() if isinstance(model, dict) else model if isinstance(model, (list, tuple)) else [model]
+    )
+    return [item for item in items if isinstance(item, nn.Module)]
+
+
+@contextlib.contextmanager
+def _eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    modes = [(layer, layer.training) for module in modules for layer in module.modules()]
+    try:
+        for module in modules:
+            module.eval()
+        yield
+    finally:
+        # Through train(), since some layers act on it, as LoRA's do by unmerging. Parents come first.
+        for layer, training in modes:
+            if layer.training != training:
+                layer.train(training)
+
+
+def _scalar(value: Any) -> Any:
+    return value.detach().reshape(()) if isinstance(value, torch.Tensor) else float(value)
+
+
+def _as_mean(name: str, value: Any, size: int) -> Mean:
+    if isinstance(value, Mean):
+        return value
+    if isinstance(value, (int, float, np.generic, np.ndarray)):
+        value = torch.as_tensor(np.array(value, dtype=np.float64))
+    if not isinstance(value, torch.Tensor) or value.ndim > 1:
+        found = (
+            f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
+        )
+        raise UsageError(
+            f"score's {name!r} {found}. Return the batch's mean, a 1-d tensor with a value per sample, or a Mean."
+        )
+    return Mean(widen(value).sum(), value.numel()) if value.ndim else Mean(widen(value) * size, size)

@@ -1,0 +1,1 @@
+"""`Run`, and the parts that only it needs."""

@@ -1,0 +1,84 @@
+"""Keep the gradients that no optimizer has used yet, so that hand-written accumulation survives a resume."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+class StepWatcher:
+    """Knows whether an optimizer's gradients are spent: it stepped in the last iteration, after the backward pass."""
+
+    def __init__(self, optimizer: Optimizer, current_step: Callable[[], int]) -> None:
+        self.optimizer = optimizer
+        self._current_step = current_step
+        self._seen: tuple[int, weakref.ref[torch.Tensor] | None, int] | None = None
+        self._hook = optimizer.register_step_post_hook(self._stepped)
+
+    def _first_gradient(self) -> torch.Tensor | None:
+        parameters = self.optimizer.param_groups[0]["params"]
+        gradient: torch.Tensor | None = parameters[0].grad if parameters else None
+        return gradient
+
+    def _stepped(self, *_: Any) -> None:
+        # One gradient stands for all: enough to notice a loop that steps first and then calls backward.
+        gradient, step = self._first_gradient(), self._current_step()
+        self._seen = (step, None, 0) if gradient is None else (step, weakref.ref(gradient), gradient._version)
+
+    @property
+    def spent(self) -> bool:
+        if self._seen is None:
+            return False
+        step, reference, version = self._seen
+        gradient = self._first_gradient()
+        unchanged = gradient is None or (reference is not None and reference() is gradient)
+        if gradient is not None and unchanged and gradient._version != version:
+            unchanged = not gradient.is_sparse and not gradient.any()
+        return step >= self._current_step() - 1 and unchanged
+
+    def close(self) -> None:
+        self._hook.remove()
+
+
+def capture_gradients(
+    parameters: Mapping[str, torch.Tensor], watchers: Iterable[StepWatcher]
+) -> dict[str, Any]:
+    """Each gradient by its parameter's key, or None for a spent one.
+
+    Spent gradients are listed because an optimizer treats a zero gradient and a missing one differently.
+    """
+    spent: set[int] = set()
+    pending: set[int] = set()
+    for watcher in watchers:
+        ids = {id(parameter) for group in watcher.optimizer.param_groups for parameter in group["params"]}
+        (spent if watcher.spent else pending).update(ids)
+    spent -= pending
+    return {
+        key: None if id(parameter) in spent else parameter.grad.detach()
+        for key, parameter in parameters.items()
+        if parameter.grad is not None and not (id(parameter) in spent and parameter.grad.is_sparse)
+    }
+
+
+def restore_gradients(parameters: Mapping[str, torch.Tensor], saved: Mapping[str, Any]) -> None:
+    for key, parameter in parameters.items():
+        if key not in saved:
+            parameter.grad = None
+        elif saved[key] is None:
+            parameter.grad = torch.zeros_like(parameter, requires_grad=False)
+        else:
+            parameter.grad = saved[key].to(parameter.device, parameter.dtype)
+
+
+def average_gradients(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What each rank continues with after a change in the process count: DDP would average them anyway."""
+    return {
+        key: None
+        if gradient is None
+        else sum(saved[key] for saved in ranks if saved.get(key) is not None) / len(ranks)
+        for key, gradient in ranks[0].items()
+    }

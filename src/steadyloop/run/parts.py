@@ -1,0 +1,58 @@
+"""The parts of one run, gathered so that the code that wires them can reach each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from steadyloop import randomness
+from steadyloop.distributed.group import Group
+from steadyloop.folder.writing import RunFolder
+from steadyloop.metrics.ledger import Ledger
+from steadyloop.run.cursor import Cursor
+from steadyloop.run.journal import Journal
+from steadyloop.run.policy import LossGuard, SavePolicy, Watch
+from steadyloop.run.registry import Registry
+from steadyloop.trackers.console import Console
+
+
+@dataclass
+class Parts:
+    path: Path
+    config: dict[str, Any]
+    seed: int
+    keep: int
+    policy: SavePolicy
+    watch: Watch
+    guard: LossGuard
+    console: Console
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    group: Group = field(default_factory=Group)
+    folder: RunFolder | None = None  # on rank 0 alone
+    conditions: dict[str, Any] = field(default_factory=dict)
+    cursor: Cursor = field(default_factory=Cursor)
+    journal: Journal = field(default_factory=Journal)
+    ledger: Ledger = field(default_factory=Ledger)
+    registry: Registry = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.registry = Registry(lambda: self.cursor.step)
+
+    def key(self, *path: int | str) -> int:
+        return randomness.derive(self.seed, *path)
+
+    def say(self, text: str, level: Literal["info", "warning", "error"] = "info") -> None:
+        """Tell the user, and log.txt, once for all ranks."""
+        if self.group.rank == 0:
+            self.console.say(text, level)
+            self.log(text if level == "info" else f"{level}: {text}")
+
+    def log(self, text: str) -> None:
+        if self.folder is not None:
+            self.folder.log(text)
+
+    def end_row(self) -> None:
+        self.ledger.end_row(self.cursor.step, self.cursor.epoch)

@@ -1,0 +1,125 @@
+"""Write snapshots as checkpoints on a background thread, one at a time."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from steadyloop.checkpoint import store
+from steadyloop.checkpoint.snapshot import Snapshot
+from steadyloop.distributed.group import Group
+from steadyloop.errors import NonFiniteError
+from steadyloop.folder.shelf import ENDING, Shelf
+from steadyloop.folder.writing import RunFolder, writing_to
+from steadyloop.run.registry import is_finite
+
+
+@dataclass
+class Save:
+    """A checkpoint on its way to the disk."""
+
+    meta: dict[str, Any]
+    objects: Snapshot
+    weights: dict[str, list[str]]  # the entries of each part of `objects` that must be finite
+    rest: Snapshot | None = None  # what a resume needs besides
+    unless_same_as: Path | None = None  # the checkpoint to add an ending to, if it has the same objects
+
+
+class Saver:
+    """Runs saves. An error in one is raised on the training thread, by the next `check` or `wait`."""
+
+    def __init__(self, path: Path, folder: RunFolder | None, group: Group, keep: int) -> None:
+        self.last: Path | None = None  # the newest checkpoint to resume from
+        self._shelf, self._folder, self._group, self._keep = Shelf(path), folder, group, keep
+        self._done = threading.Event()
+        self._done.set()
+        self._error: BaseException | None = None
+
+    @property
+    def busy(self) -> bool:
+        return not self._done.is_set()
+
+    def submit(self, save: Save) -> None:
+        self.wait()
+        done = threading.Event()
+        # A daemon, so that a second Ctrl-C need not wait for it. An unfinished save is never committed.
+        threading.Thread(target=self._run, args=(save, done), name="steadyloop-save", daemon=True).start()
+        self._done = done
+
+    def join(self) -> None:
+        self._done.wait()
+
+    def wait(self) -> None:
+        self.join()
+        self.check()
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _run(self, save: Save, done: threading.Event) -> None:
+        try:
+            self._write(save)
+        except BaseException as error:
+            self._error = error
+        finally:
+            for snapshot in filter(None, (save.objects, save.rest)):
+                snapshot.release()
+            done.set()
+
+    def _write(self, save: Save) -> None:
+        group, meta = self._group, save.meta
+        target = self._shelf.path_for(meta["serial"], meta["step"], meta["best"])
+        snapshots = [save.objects, save.rest]
+        if all(group.attempt(lambda: self._examine(save), "the check before a save")) and save.unless_same_as:
+            target, snapshots = save.unless_same_as / ENDING, [save.rest]
+        staging = store.staging_path(target)
+
+        def write() -> dict[str, Any]:
+            written = [store.write_parts(staging, snapshot) for snapshot in snapshots if snapshot is not None]
+            return {part: entry for entries in written for part, entry in entries.items()}
+
+        try:
+            ranks = group.attempt(write, "a save")
+            entries = {part: entry for entries in ranks for part, entry in entries.items()}
+            group.from_main(lambda: self._commit(staging, target, entries, meta), "the commit of a save")
+        except Exception:
+            if self._folder is not None:
+                store.sweep(staging.parent)
+            raise
+        if "place" in meta and target.name != ENDING:
+            self.last = target
+
+    def _examine(self, save: Save) -> bool:
+        """Refuse ruined weights, and say whether the objects equal those of `unless_same_as`."""
+        for part, keys in save.weights.items():
+            state = save.objects.value(part) if keys else {}
+            for key in keys:
+                weight = state.get(key) if key else state
+                if isinstance(weight, torch.Tensor) and not is_finite(weight):
+                    raise NonFiniteError(
+                        f"{part}{'.' if key else ''}{key} holds NaN or infinite values at step {save.meta['step']}, "
+                        "so it was not saved, and the last good checkpoint is kept. Lower the learning rate, clip "
+                        "the gradients, or check the data."
+                    )
+        if save.unless_same_as is None or not save.unless_same_as.exists():
+            return False
+        base = store.Checkpoint.open(save.unless_same_as)
+        return base.meta["objects"] == save.meta["objects"] and all(
+            part in base.parts and base.digest(part) == save.objects.digest(part)
+            for part in save.objects.parts
+        )
+
+    def _commit(self, staging: Path, target: Path, entries: dict[str, Any], meta: dict[str, Any]) -> None:
+        folder = self._folder
+        assert folder is not None
+        folder.lock.check()
+        with writing_to(folder.path):
+            if folder.history is not None:
+                folder.history.sync()  # The checkpoint counts on the rows before it.
+            store.commit(staging, target, entries, meta, before_rename=folder.lock.check)
+        self._shelf.rotate(self._keep)

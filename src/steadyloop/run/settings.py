@@ -1,0 +1,105 @@
+"""Let the optimizer and scheduler settings that an allowed config change alters beat the checkpoint's."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from steadyloop.checkpoint.encoding import copy_value
+
+# A scheduler's own results. They follow from the settings, and are not settings themselves.
+_DERIVED = ("_last_lr", "last_epoch", "_step_count", "best")
+
+
+def settings_of(value: Any) -> dict[str, Any] | None:
+    """How the script has set an optimizer or a scheduler up, before any training or restoring."""
+    settings: dict[str, Any]
+    if isinstance(value, Optimizer):
+        groups = [
+            {key: x for key, x in group.items() if key not in ("params", "param_names")}
+            for group in value.param_groups
+        ]
+        settings = {"state": {"param_groups": groups}}
+    elif isinstance(optimizer := getattr(value, "optimizer", None), Optimizer) and hasattr(value, "step"):
+        settings = {
+            "state": value.state_dict(),
+            "rates": [group.get("lr") for group in optimizer.param_groups],
+        }
+    else:
+        return None
+    return dict(copy_value(settings, "settings"))
+
+
+def override(saved: Any, old: Any, new: Any, path: str, changes: list[str]) -> Any:
+    """A saved state with each setting replaced that differs between the `old` and the `new` set-up."""
+    if all(isinstance(x, dict) for x in (saved, old, new)) and all(isinstance(key, str) for key in new):
+        merged = saved.copy()
+        for key in [key for key in new if key in old and key in saved and key not in _DERIVED]:
+            if key == "lr":
+                merged[key] = _rescaled_rate(saved, old, new, path, changes)
+            else:
+                merged[key] = override(saved[key], old[key], new[key], f"{path}.{key}", changes)
+        return merged
+    if all(isinstance(x, list) for x in (saved, old, new)) and len(saved) == len(old) == len(new):
+        rows = enumerate(zip(saved, old, new, strict=True))
+        return [override(*row, f"{path}[{index}]", changes) for index, row in rows]
+    if _equal(old, new):
+        return saved
+    changes.append(f"{path}: {old!r} -> {new!r}")
+    return copy_value(new, path)
+
+
+def _rescaled_rate(saved: Any, old: Any, new: Any, path: str, changes: list[str]) -> Any:
+    """The rate under the new base rate, decayed as far as the saved one was."""
+    old_base, new_base = (group.get("initial_lr", group["lr"]) for group in (old, new))
+    if _equal(old_base, new_base):
+        return saved["lr"]
+    if "initial_lr" not in old:
+        changes.append(f"{path}.lr: {old_base!r} -> {new_base!r}")
+    if not (old_base and new_base) or _equal(saved["lr"], old_base):
+        return copy_value(new_base, path)
+    return saved["lr"] * (new_base / old_base)
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Tensor) or isinstance(other, torch.Tensor):
+        return torch.equal(torch.as_tensor(one).cpu(), torch.as_tensor(other).cpu())
+    return bool(one is other or repr(one) == repr(other) or (isinstance(one, (int, float)) and one == other))
+
+
+def rerun_schedules(objects: Mapping[str, Any], settings: Mapping[str, Any], changed: set[str]) -> None:
+    """Step the changed schedules from their new beginning to where they were.
+
+    Most of torch's schedulers compute each rate from the one before, so a new setting alone is not enough:
+    a cosine schedule that has reached zero would stay there however far `T_max` grows.
+    """
+    schedulers = {name: value for name, value in objects.items() if isinstance(value, LRScheduler)}
+    for optimizer in {id(value.optimizer): value.optimizer for value in schedulers.values()}.values():
+        own = {name: value for name, value in schedulers.items() if value.optimizer is optimizer}
+        touched = any(name in own or objects[name] is optimizer for name in changed)
+        # A plateau schedule depends on past metrics, so it keeps its rescaled rate.
+        if not touched or any(isinstance(value, ReduceLROnPlateau) for value in own.values()):
+            continue
+        counts = {
+            name: _position(own[name].state_dict()) - _position(settings[name]["state"]) for name in own
+        }
+        for name, scheduler in own.items():
+            scheduler.load_state_dict(copy_value(settings[name]["state"], name))
+            for group, rate in zip(optimizer.param_groups, settings[name]["rates"], strict=False):
+                group["lr"] = copy_value(rate, name)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about stepping a scheduler before its optimizer
+            for index in range(max(counts.values())):
+                for name, scheduler in own.items():
+                    if index < counts[name]:
+                        scheduler.step()
+
+
+def _position(state: Mapping[str, Any]) -> int:
+    """How often a scheduler has stepped. ChainedScheduler keeps that only in its parts."""
+    return int(state["last_epoch"]) if "last_epoch" in state else _position(state["_schedulers"][0])
