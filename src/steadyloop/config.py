@@ -107,9 +107,7 @@ def is_allowed(key: str, allow_change: Sequence[str]) -> bool:
     patterns = [allow_change] if isinstance(allow_change, str) else allow_change
     parts = key.split(".")
     names = [".".join(parts[: count + 1]) for count in range(len(parts))]
-    return any(
-        name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns
-    )
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def _compare(old: Any, new: Any, key: str) -> Iterator[Difference]:
@@ -138,9 +136,7 @@ class _Copier:
     def copy(self, value: Any, key: str, depth: int) -> Any:
         self.values += 1
         if depth > MAX_DEPTH:
-            raise _refusal(
-                key, f"it is nested over {MAX_DEPTH} levels deep, or contains itself", "Flatten it"
-            )
+            raise _refusal(key, f"it is nested over {MAX_DEPTH} levels deep, or contains itself", "Flatten it")
         if self.values > MAX_VALUES:
             raise _too_large(key, f"the config has over {MAX_VALUES:,} values")
         value = _unpack(value, key)

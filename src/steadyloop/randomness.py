@@ -37,8 +37,7 @@ def derive(*parts: int | str | None) -> int:
                 encoded.append(b"i%d;" % operator.index(part))
             except TypeError:
                 raise UsageError(
-                    f"A key is made of integers, strings and None, but got {part!r}. "
-                    "Convert it with int() or str()."
+                    f"A key is made of integers, strings and None, but got {part!r}. Convert it with int() or str()."
                 ) from None
     digest = hashlib.blake2b(b"".join(encoded), digest_size=8, key=b"steadyloop").digest()
     return int.from_bytes(digest, "little")

@@ -147,9 +147,7 @@ def test_tensors_from_a_gpu_load_where_there_is_none(folder):
 def test_a_file_can_neither_import_nor_call_anything(folder, monkeypatch):
     calls, module = [], types.ModuleType("lazy")
     module.__getattr__ = module.function = calls.append
-    module.Finalised = dataclasses.make_dataclass(
-        "Finalised", [], namespace={"__del__": lambda _: calls.append(1)}
-    )
+    module.Finalised = dataclasses.make_dataclass("Finalised", [], namespace={"__del__": lambda _: calls.append(1)})
     monkeypatch.setitem(sys.modules, "lazy", module)
     for owner, name in [("this", "s"), ("lazy", "absent"), ("lazy", "function"), ("lazy", "Finalised")]:
         node = {"$": "dataclass", "module": owner, "class": name, "attributes": []}

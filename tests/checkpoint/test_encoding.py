@@ -55,9 +55,7 @@ def grid():
 
 
 def per_channel():
-    return torch.quantize_per_channel(
-        grid(), torch.tensor([1.0, 2, 3]), torch.tensor([0, 1, 2]), 1, torch.qint8
-    )
+    return torch.quantize_per_channel(grid(), torch.tensor([1.0, 2, 3]), torch.tensor([0, 1, 2]), 1, torch.qint8)
 
 
 PADDED = np.dtype([("a", "u1"), (("title", "b"), ">f8", (2,))], align=True)
@@ -125,9 +123,7 @@ VALUES = {
     ],
     "small tensors": lambda: [torch.tensor(1.5), torch.empty(0, 3), torch.empty(3, 0).T, torch.ones(1, 4).T],
     "views": lambda: [grid().mT, grid()[:, 1, ::2], grid().flatten().unfold(0, 4, 2), grid()[0, 0, :1, 1]],
-    "channels last": lambda: [
-        t.to(memory_format=torch.channels_last) for t in (grid(), torch.ones(4, 3, 1, 1))
-    ],
+    "channels last": lambda: [t.to(memory_format=torch.channels_last) for t in (grid(), torch.ones(4, 3, 1, 1))],
     "expanded": lambda: [torch.arange(3).expand(2, 3), torch.tensor(1.0).expand(1, 4)],
     "lazy views": lambda: [z := torch.complex(grid(), grid() + 1), z.conj(), z.conj().imag, z.imag],
     "gradients": lambda: [
@@ -140,10 +136,7 @@ VALUES = {
         torch.nn.Parameter(torch.eye(3).to_sparse()),
         torch.zeros(2, 2).to_sparse(),
         *(torch.eye(4).to_sparse(layout=kind) for kind in (torch.sparse_csr, torch.sparse_csc)),
-        *(
-            torch.eye(4).to_sparse(layout=kind, blocksize=(2, 2))
-            for kind in (torch.sparse_bsr, torch.sparse_bsc)
-        ),
+        *(torch.eye(4).to_sparse(layout=kind, blocksize=(2, 2)) for kind in (torch.sparse_bsr, torch.sparse_bsc)),
     ],
     "quantized": lambda: [
         torch.quantize_per_tensor(grid(), 0.7, 3, torch.quint8)[1].mT,
@@ -286,17 +279,8 @@ def strided_tensors(draw):
 
 
 texts = st.text(st.characters(exclude_categories=()), max_size=4)
-keys = (
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | texts
-    | st.binary(max_size=4)
-    | st.tuples(st.integers(), texts)
-)
-arrays = hnp.arrays(
-    hnp.scalar_dtypes() | hnp.array_dtypes(), hnp.array_shapes(min_dims=0, min_side=0, max_side=3)
-)
+keys = st.none() | st.booleans() | st.integers() | texts | st.binary(max_size=4) | st.tuples(st.integers(), texts)
+arrays = hnp.arrays(hnp.scalar_dtypes() | hnp.array_dtypes(), hnp.array_shapes(min_dims=0, min_side=0, max_side=3))
 leaves = keys | st.floats() | st.complex_numbers() | st.sets(keys, max_size=3) | st.datetimes()
 values = st.recursive(
     st.one_of(leaves.map(lambda leaf: [leaf]), strided_tensors(), arrays, arrays.map(np.transpose)),

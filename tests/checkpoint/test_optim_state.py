@@ -10,9 +10,7 @@ from torch.optim import lr_scheduler, swa_utils
 
 def subclasses(base, *modules):
     members = (item for module in modules for item in inspect.getmembers(module, inspect.isclass))
-    return {
-        name: cls for name, cls in members if issubclass(cls, base) and cls is not base and name[0] != "_"
-    }
+    return {name: cls for name, cls in members if issubclass(cls, base) and cls is not base and name[0] != "_"}
 
 
 OPTIMIZERS = subclasses(torch.optim.Optimizer, torch.optim)

@@ -30,9 +30,7 @@ class Faults:
         for name in ("mkdir", "rename", "replace"):
             patch.setattr(pathlib.Path, name, self.wrap(name, getattr(pathlib.Path, name)))
         real_open = self.wrap("create", pathlib.Path.open)
-        patch.setattr(
-            pathlib.Path, "open", lambda *args, **named: FaultyFile(real_open(*args, **named), self)
-        )
+        patch.setattr(pathlib.Path, "open", lambda *args, **named: FaultyFile(real_open(*args, **named), self))
 
     def wrap(self, name, function):
         def call(*args, **named):

@@ -43,9 +43,7 @@ def test_a_wrong_command_line_shows_what_was_expected(argv, named, capsys):
     assert named in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    "flag", ["--epochs=0", "--lr=nan", "--lr=inf", "--dropout=2", "--width=30", "--seed=-1"]
-)
+@pytest.mark.parametrize("flag", ["--epochs=0", "--lr=nan", "--lr=inf", "--dropout=2", "--width=30", "--seed=-1"])
 def test_a_setting_out_of_range_is_named_before_anything_is_written(flag, tmp_path, capsys):
     assert main(["train", "image", "--folder", str(tmp_path / "run"), flag]) == 1
     (line,) = capsys.readouterr().err.splitlines()

@@ -27,9 +27,7 @@ def test_a_stream_gives_the_batches_that_torch_gives(workers, drop_last):
     expected = [b[0].tolist() for b in DataLoader(Stream(14), 3, num_workers=workers, drop_last=drop_last)]
     before = plain(get_state())
     items = run(Feed(Loader(Stream(14), 3, drop_last=drop_last, num_workers=workers), 5))
-    assert [(batch[0], size, total) for batch, size, total in items] == [
-        (b, len(b), len(b)) for b in expected
-    ]
+    assert [(batch[0], size, total) for batch, size, total in items] == [(b, len(b), len(b)) for b in expected]
     assert plain(get_state()) == before
     draws = [x for batch, _, _ in items for row in batch[1] for x in row]
     assert len(set(draws)) == len(draws)
@@ -129,9 +127,7 @@ def hugging_face(tmp_path, monkeypatch):
     files = [tmp_path / f"{part}.jsonl" for part in range(4)]
     for part, file in enumerate(files):
         file.write_text("".join(f'{{"id": {10 * part + i}}}\n' for i in range(4 + part)))
-    return lambda: datasets.IterableDataset.from_json(
-        list(map(str, files)), cache_dir=str(tmp_path / "cache")
-    )
+    return lambda: datasets.IterableDataset.from_json(list(map(str, files)), cache_dir=str(tmp_path / "cache"))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

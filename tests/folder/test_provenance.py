@@ -115,9 +115,7 @@ def test_secrets_data_links_and_the_run_folder_stay_out(repo):
 def test_what_is_too_large_is_named_and_the_rest_still_applies(repo, monkeypatch):
     monkeypatch.setattr(provenance, "MAX_PATCH_BYTES", 2000)
     large = b"x\n" * provenance.MAX_FILE_BYTES
-    write(
-        repo, {"old.py": large, "table.py": large, "a.py": b"a" * 1200, "b.py": b"b" * 1200, "train.py": b"2"}
-    )
+    write(repo, {"old.py": large, "table.py": large, "a.py": b"a" * 1200, "b.py": b"b" * 1200, "train.py": b"2"})
     patch = code_patch()
     notes = patch.partition(b"diff --git")[0]
     assert all(name in notes for name in (b"old.py", b"table.py", b"b.py"))
@@ -167,9 +165,7 @@ def test_no_repository_is_no_error():
     assert (describe_start()["git"], code_patch()) == (None, b"")
 
 
-@pytest.mark.parametrize(
-    "program", [None, "exit 128", "exec /bin/sleep 600"], ids=["absent", "fails", "hangs"]
-)
+@pytest.mark.parametrize("program", [None, "exit 128", "exec /bin/sleep 600"], ids=["absent", "fails", "hangs"])
 def test_trouble_with_git_never_stops_a_run(repo, tmp_path, monkeypatch, program):
     write(repo, {"train.py": b"changed"})
     if program:

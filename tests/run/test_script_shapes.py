@@ -85,9 +85,7 @@ class Script:
             elif name == "evaluate":
                 result += run.evaluate(self.model, self.valid, score)["loss"]
             elif name == "predict":
-                result += (
-                    run.predict(self.model, self.valid, lambda model, batch: model(batch[0])).sum().item()
-                )
+                result += run.predict(self.model, self.valid, lambda model, batch: model(batch[0])).sum().item()
             elif name == "mean":
                 result += np.nan_to_num(run.mean("loss"))
             elif name == "schedule":

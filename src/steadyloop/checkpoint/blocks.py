@@ -79,9 +79,7 @@ def restride_tensor(
     return result.copy_(block)
 
 
-def restride_array(
-    block: np.ndarray[Any, Any], strides: Sequence[int], memory: Any = None
-) -> np.ndarray[Any, Any]:
+def restride_array(block: np.ndarray[Any, Any], strides: Sequence[int], memory: Any = None) -> np.ndarray[Any, Any]:
     """Copy an array into new memory, or into the given buffer, with exactly these strides."""
     reaches = [(n - 1) * step for n, step in zip(block.shape, strides, strict=True)] if block.size else []
     if memory is None:

@@ -261,9 +261,7 @@ class _Decoder:
             raise ValueError("a sparse tensor's indices are expanded")  # Checking them would allocate.
         options: dict[str, Any] = {"device": values.device, "check_invariants": True}
         if layout == torch.sparse_coo:
-            return torch.sparse_coo_tensor(
-                indices[0], values, shape, is_coalesced=node["coalesced"], **options
-            )
+            return torch.sparse_coo_tensor(indices[0], values, shape, is_coalesced=node["coalesced"], **options)
         return torch.sparse_compressed_tensor(indices[0], indices[1], values, shape, layout=layout, **options)
 
     def _quantized(self, node: Any, depth: int) -> torch.Tensor:

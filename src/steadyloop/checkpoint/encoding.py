@@ -260,9 +260,7 @@ class _Encoder:
     def _quantized(self, data: torch.Tensor) -> dict[str, Any]:
         if data.dtype not in blocks.QUANTIZED:
             self._refuse(data, f"{data.dtype} packs several values in a byte. Store its int_repr() instead.")
-        integers = torch.empty(
-            0, dtype=blocks.QUANTIZED[data.dtype], device=data.device
-        )  # int_repr() would copy.
+        integers = torch.empty(0, dtype=blocks.QUANTIZED[data.dtype], device=data.device)  # int_repr() would copy.
         integers.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
         node = {"$": "quantized", "dtype": str(data.dtype), "block": self._block(integers)}
         if data.qscheme() == torch.per_tensor_affine:

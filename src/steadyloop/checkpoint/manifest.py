@@ -57,9 +57,7 @@ def render(entries: Mapping[str, Any], meta: Mapping[str, Any]) -> bytes:
         text = json.dumps({"format": FORMAT, "meta": dict(meta), "parts": dict(entries)}, allow_nan=False)
         content = json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:
-        raise UnstorableError(
-            f"A checkpoint's meta must be plain JSON ({error}). Store it as a part."
-        ) from error
+        raise UnstorableError(f"A checkpoint's meta must be plain JSON ({error}). Store it as a part.") from error
     data = json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
     if len(data) > MAX_BYTES:
         raise UnstorableError(f"A manifest of {len(data)} bytes is over {MAX_BYTES}. Store meta as a part.")

@@ -58,9 +58,7 @@ def _rename(state: Mapping[str, Any], model: nn.Module, rename: Callable[[nn.Mod
         return state
     renamed = OrderedDict((rename(model, key), value) for key, value in state.items())
     if (versions := getattr(state, "_metadata", None)) is not None:
-        vars(renamed)["_metadata"] = OrderedDict(
-            (rename(model, key), entry) for key, entry in versions.items()
-        )
+        vars(renamed)["_metadata"] = OrderedDict((rename(model, key), entry) for key, entry in versions.items())
     return renamed
 
 
@@ -75,9 +73,7 @@ def compare(model: nn.Module, state: Mapping[str, Any]) -> Mismatch:
         and not is_lazy(live[key])
         and value.shape != live[key].shape
     }
-    return Mismatch(
-        [key for key in live if key not in state], [key for key in state if key not in live], reshaped
-    )
+    return Mismatch([key for key in live if key not in state], [key for key in state if key not in live], reshaped)
 
 
 def require_fit(
@@ -88,9 +84,7 @@ def require_fit(
     Some modules create or resize a buffer while they run. Such placeholders fit anything, and are returned.
     """
     found, optional = compare(model, state), set(optional)
-    elastic = {
-        key: slot for key in (*found.unexpected, *found.reshaped) if (slot := _elastic_buffer(model, key))
-    }
+    elastic = {key: slot for key in (*found.unexpected, *found.reshaped) if (slot := _elastic_buffer(model, key))}
     mismatch = Mismatch(
         [key for key in found.missing if key not in optional],
         [key for key in found.unexpected if key not in elastic],
@@ -133,9 +127,7 @@ def set_buffer(owner: nn.Module, name: str, value: torch.Tensor, device: torch.d
             owner.register_buffer(name, value.to(device), persistent=False)
     elif (live.shape, live.dtype) != (value.shape, value.dtype):
         setattr(owner, name, value.to(live.device))
-    elif not torch.equal(
-        live, value.to(live.device)
-    ):  # Constant ones are often expanded views, which refuse writes.
+    elif not torch.equal(live, value.to(live.device)):  # Constant ones are often expanded views, which refuse writes.
         live.detach().copy_(value)
 
 

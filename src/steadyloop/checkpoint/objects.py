@@ -89,9 +89,5 @@ def _load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
                 now = loaded.get(key)
                 if isinstance(saved, str):
                     loaded[key] = saved
-                elif (
-                    isinstance(now, torch.Tensor)
-                    and isinstance(saved, torch.Tensor)
-                    and now.dtype != saved.dtype
-                ):
+                elif isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor) and now.dtype != saved.dtype:
                     loaded[key] = saved.to(now.device)

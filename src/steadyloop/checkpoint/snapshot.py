@@ -43,9 +43,7 @@ def _shape_for(block: blocks.Block) -> _Shape:
 def _allocate(shape: _Shape) -> torch.Tensor:
     if shape.pinned:
         with suppress(RuntimeError):  # Pinned memory is scarce, and pageable memory is only slower.
-            return torch.empty_strided(
-                shape.size, shape.strides, dtype=shape.dtype, device="cpu", pin_memory=True
-            )
+            return torch.empty_strided(shape.size, shape.strides, dtype=shape.dtype, device="cpu", pin_memory=True)
     return torch.empty_strided(shape.size, shape.strides, dtype=shape.dtype, device="cpu")
 
 
@@ -145,11 +143,7 @@ class Snapshot:
     def stream(self, part: str, suffix: str) -> Iterator[bytes | memoryview]:
         """Yield one file's content in pieces, hashing it on the way."""
         encoded = self._part(part)
-        pieces = (
-            _json(encoded.document)
-            if suffix == JSON
-            else tensorfile.serialise(encoded.blocks, encoded.aliases)
-        )
+        pieces = _json(encoded.document) if suffix == JSON else tensorfile.serialise(encoded.blocks, encoded.aliases)
         if (part, suffix) in self._hashes:
             yield from pieces
             return

@@ -236,9 +236,7 @@ class Checkpoint:
                 with _reading(tensors):
                     fetch = tensorfile.Reader(stack.enter_context(_open(tensors))).fetch
             with _reading(text), _open(text) as file:
-                return decoding.decode(
-                    manifest.parse_json(file.read()), fetch, "devices" if devices else "cpu"
-                )
+                return decoding.decode(manifest.parse_json(file.read()), fetch, "devices" if devices else "cpu")
 
     def _files_of(self, part: str) -> Any:
         if part not in self._files:

@@ -89,9 +89,5 @@ def _harmless() -> list[Any]:
         (bytes, "__builtin__.bytes"),
         *{type(np.dtype(code)) for code in np.typecodes["All"] if code != "O"},
         *((f, f"numpy.{core}.multiarray.{f.__name__}") for f in builders for core in ("core", "_core")),
-        *(
-            (cls, f"{module}.{name}")
-            for name, cls in PATHS.items()
-            for module in ("pathlib", "pathlib._local")
-        ),
+        *((cls, f"{module}.{name}") for name, cls in PATHS.items() for module in ("pathlib", "pathlib._local")),
     ]

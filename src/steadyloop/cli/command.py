@@ -28,9 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SteadyloopError as error:
         lines = [str(error), *getattr(error, "__notes__", ())]
         if isinstance(error, ResumeError):  # Its own remedies are worded for a script.
-            lines.append(
-                "With this command: repeat the earlier flags, give another --folder, or add --fresh."
-            )
+            lines.append("With this command: repeat the earlier flags, give another --folder, or add --fresh.")
         Console().say("\n".join(lines), "error")
         return 1
     except KeyboardInterrupt:

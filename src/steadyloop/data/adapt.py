@@ -59,9 +59,7 @@ def _from_torch(source: DataLoader[Any]) -> Loader:
     if known is not None and known[0] == settings:
         return known[1]
     if isinstance(source.dataset, IterableDataset):
-        loader = Loader(
-            source.dataset, source.batch_size, drop_last=source.drop_last, sharded=True, **settings
-        )
+        loader = Loader(source.dataset, source.batch_size, drop_last=source.drop_last, sharded=True, **settings)
         loader.per_process = True
     elif source.batch_sampler is not None:
         # To torch, a tuple of tensors holds samples rather than columns.

@@ -37,8 +37,7 @@ def check_data(loader: Loader) -> None:
         raise UsageError("Loader takes a dataset, but got a DataLoader. Pass its .dataset.")
     elif isinstance(loader.dataset, (str, bytes)) or not hasattr(loader.source, "__getitem__"):
         raise UsageError(
-            f"A {kind} is not a dataset. Pass an object with __getitem__ and __len__, "
-            "an IterableDataset, or tensors."
+            f"A {kind} is not a dataset. Pass an object with __getitem__ and __len__, an IterableDataset, or tensors."
         )
     elif not samplers:
         _check_indexable(loader, kind)
@@ -61,9 +60,7 @@ def check_workers(loader: Loader) -> None:
         whole_number("prefetch_factor", loader.prefetch_factor, 1)
     context, methods = loader.multiprocessing_context, multiprocessing.get_all_start_methods()
     if not (context is None or isinstance(context, BaseContext) or context in methods):
-        raise UsageError(
-            f"multiprocessing_context must be a context or one of {methods}, but is {context!r}."
-        )
+        raise UsageError(f"multiprocessing_context must be a context or one of {methods}, but is {context!r}.")
 
 
 def _check_indexable(loader: Loader, kind: str) -> None:

@@ -74,9 +74,7 @@ class Cycle:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Seek to a saved position. If that is refused, the cycle stays as it was."""
         if missing := sorted({"key", "position", "signature", "stream"} - set(state)):
-            raise ResumeError(
-                f"This is not the state of a cycle: it lacks {missing}. Check the tracked name."
-            )
+            raise ResumeError(f"This is not the state of a cycle: it lacks {missing}. Check the tracked name.")
         key, position = int(state["key"], 16), state["position"]
         feed = self._new_feed(key, position, state["stream"], self._attached)
         was, now = state["signature"], feed.signature

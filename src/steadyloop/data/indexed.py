@@ -97,9 +97,7 @@ class Indexed:
             key = plan.pass_key(number)
             batches = min(max(1, CHUNK // size), per_pass - first, end - done)
             low, high = first * size, min((first + batches) * size, samples)
-            order = (
-                shuffled(key, samples, low, high) if plan.shuffle else np.arange(low, high, dtype=np.int64)
-            )
+            order = shuffled(key, samples, low, high) if plan.shuffle else np.arange(low, high, dtype=np.int64)
             whole = len(order) // size * size
             if whole:
                 yield key, low, order[:whole].reshape(-1, size)

@@ -84,9 +84,7 @@ def _lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
         while line := file.readline(MAX_LINE_BYTES + 1):
             number, offset = number + 1, offset + len(line)
             if len(line) > MAX_LINE_BYTES:
-                raise FolderError(
-                    f"Line {number} of {path} is longer than {MAX_LINE_BYTES >> 20} MiB. Remove it."
-                )
+                raise FolderError(f"Line {number} of {path} is longer than {MAX_LINE_BYTES >> 20} MiB. Remove it.")
             if (line := line.removeprefix(_BOM)).strip():
                 yield number, offset, line
 
@@ -113,9 +111,7 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
             except (ValueError, RecursionError) as error:
                 if not line.endswith(b"\n"):
                     return
-                raise FolderError(
-                    f"Line {number} of {path} is not a row ({error}). Mend or remove it."
-                ) from None
+                raise FolderError(f"Line {number} of {path} is not a row ({error}). Mend or remove it.") from None
             if b'NaN"' in line or b'Infinity"' in line:
                 row = {name: float(x) if x in _NON_FINITE else x for name, x in row.items()}
             yield row

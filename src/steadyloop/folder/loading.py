@@ -23,9 +23,7 @@ from steadyloop.folder.shelf import SavedCheckpoint
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
 
 
-def load(
-    source: str | os.PathLike[str], which: str | int = "last", strict: bool = True, **objects: Any
-) -> None:
+def load(source: str | os.PathLike[str], which: str | int = "last", strict: bool = True, **objects: Any) -> None:
     """Load objects in place, by the names under which they were tracked: `load("runs/a", "best", model=model)`.
 
     `source` is a run folder, one of its checkpoints, a .safetensors file or a `torch.save` file. In a run
@@ -59,16 +57,12 @@ def load(
 def _read(path: Path, which: str | int, objects: Mapping[str, Any]) -> dict[str, Any]:
     def from_checkpoint(saved: SavedCheckpoint) -> dict[str, Any]:
         _require(objects, saved.meta["objects"], saved.path)
-        return {
-            name: saved.files.read(name, devices=module_of(value) is None) for name, value in objects.items()
-        }
+        return {name: saved.files.read(name, devices=module_of(value) is None) for name, value in objects.items()}
 
     if path.is_dir() and not (path / manifest.NAME).exists():
         return read_run(path).read(which, from_checkpoint)
     if which != "last":
-        raise UsageError(
-            f"which={which!r} chooses among a run folder's checkpoints, but {path} is not a run folder."
-        )
+        raise UsageError(f"which={which!r} chooses among a run folder's checkpoints, but {path} is not a run folder.")
     return from_checkpoint(SavedCheckpoint.open(path)) if path.is_dir() else _from_file(path, objects)
 
 
@@ -88,9 +82,7 @@ def _from_file(path: Path, objects: Mapping[str, Any]) -> dict[str, Any]:
 
 def _require(objects: Mapping[str, Any], saved: list[Any], path: Path) -> None:
     if absent := [name for name in objects if name not in saved]:
-        raise CheckpointError(
-            f"{path} holds no {absent}. Pass each object under its saved name: {saved[:20]}."
-        )
+        raise CheckpointError(f"{path} holds no {absent}. Pass each object under its saved name: {saved[:20]}.")
 
 
 def _fit(name: str, value: Any, module: nn.Module, state: Any, strict: bool) -> Any:

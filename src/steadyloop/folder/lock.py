@@ -129,14 +129,8 @@ def _read_owner(descriptor: int) -> dict[str, object]:
 
 
 def _describe(owner: dict[str, object]) -> str:
-    return (
-        f"process {owner['pid']!r} on {owner['host']!r}"
-        if {"pid", "host"} <= set(owner)
-        else "another process"
-    )
+    return f"process {owner['pid']!r} on {owner['host']!r}" if {"pid", "host"} <= set(owner) else "another process"
 
 
 def _in_use(folder: Path, owner: str) -> FolderError:
-    return FolderError(
-        f"{folder} is in use by {owner}. Wait for it, stop it, or give this run another folder."
-    )
+    return FolderError(f"{folder} is in use by {owner}. Wait for it, stop it, or give this run another folder.")

@@ -56,9 +56,7 @@ class RunView:
 
         `which` is "last", "best", a name given to `run.save`, or a step.
         """
-        return self.read(
-            which, lambda saved: {name: saved.files.read(name) for name in saved.meta["objects"]}
-        )
+        return self.read(which, lambda saved: {name: saved.files.read(name) for name in saved.meta["objects"]})
 
     def read(self, which: str | int, reader: Callable[[SavedCheckpoint], T]) -> T:
         """Call `reader` on a checkpoint, and choose again if a live run rotates it away meanwhile."""
@@ -76,13 +74,9 @@ class RunView:
             else:
                 for path, reason in damaged.items():
                     if which == "last" and path.exists():
-                        warnings.warn(
-                            f"Using {saved.path.name}, since {path.name} is damaged: {reason}", stacklevel=3
-                        )
+                        warnings.warn(f"Using {saved.path.name}, since {path.name} is damaged: {reason}", stacklevel=3)
                 return result
-        raise CheckpointError(
-            f"The checkpoints in {self.folder} keep changing. Try again, or stop the run first."
-        )
+        raise CheckpointError(f"The checkpoints in {self.folder} keep changing. Try again, or stop the run first.")
 
     def _find(self, which: str | int, damaged: dict[Path, Exception]) -> SavedCheckpoint:
         present: list[SavedCheckpoint] = []

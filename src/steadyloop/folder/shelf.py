@@ -68,9 +68,7 @@ class Shelf:
         except FileNotFoundError:
             return []
         except OSError as error:
-            raise CheckpointError(
-                f"Cannot list {self.path}: {error.strerror}. Check its permissions."
-            ) from error
+            raise CheckpointError(f"Cannot list {self.path}: {error.strerror}. Check its permissions.") from error
         return sorted((int(match[1]), path) for path in paths if (match := _FOLDER.fullmatch(path.name)))
 
     def next_serial(self) -> int:

@@ -41,9 +41,7 @@ def writing_to(path: Path) -> Iterator[None]:
             remedy = "Free some space and run the same command again; the last checkpoint is intact."
         else:
             remedy = "Make the folder writable, or choose another."
-        raise FolderError(
-            f"Cannot write to {error.filename or path}: {error.strerror or error}. {remedy}"
-        ) from error
+        raise FolderError(f"Cannot write to {error.filename or path}: {error.strerror or error}. {remedy}") from error
 
 
 class RunFolder:
@@ -120,9 +118,7 @@ class RunFolder:
     def cut_back(self, serial: int, damaged: Sequence[Path], mark: Mapping[str, int]) -> int:
         """Forget what came after a checkpoint, and return how many of the rows before it are missing."""
         with writing_to(self.path):
-            self.shelf.cut_back(
-                serial, damaged
-            )  # First, since those checkpoints count on the longer history.
+            self.shelf.cut_back(serial, damaged)  # First, since those checkpoints count on the longer history.
             self.history = History(self.path, mark)
         self._write_messages()
         return mark["rows"] - self.history.rows

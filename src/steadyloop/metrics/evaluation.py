@@ -43,9 +43,7 @@ def evaluate(
     return Evaluator(Group(), device, randomness.derive(seed, "evaluate")).means(model, loader, score, steps)
 
 
-def predict(
-    model: Any, loader: Any, fn: Callable[[Any, Any], Any], *, device: Device = None, seed: int = 0
-) -> Any:
+def predict(model: Any, loader: Any, fn: Callable[[Any, Any], Any], *, device: Device = None, seed: int = 0) -> Any:
     """The per-sample outputs of `fn(model, batch)` in dataset order, joined on the CPU.
 
     `fn` returns a tensor, an array or a list with an entry per sample, or a tuple or dict of these. It runs
@@ -88,9 +86,7 @@ class Evaluator:
 
         self._visit(model, loader, fn, add, ordered=True)
         ranks = self._group.exchange(pieces, "predict")
-        return concatenate(
-            [own[index] for index in sorted(set().union(*ranks)) for own in ranks if index in own]
-        )
+        return concatenate([own[index] for index in sorted(set().union(*ranks)) for own in ranks if index in own])
 
     def _visit(
         self,
@@ -105,9 +101,7 @@ class Evaluator:
         rank, world_size, modules = self._group.rank, self._group.world_size, _modules_in(model)
         device = self._device or next((x.device for module in modules for x in module.parameters()), None)
         model = without_ddp(model) if isinstance(model, nn.Module) else model
-        feed = Feed(
-            as_loader(loader), self._key, rank=rank, world_size=world_size, training=False, ordered=ordered
-        )
+        feed = Feed(as_loader(loader), self._key, rank=rank, world_size=world_size, training=False, ordered=ordered)
         with (
             contextlib.closing(feed),
             _eval_mode(modules),
@@ -124,9 +118,7 @@ class Evaluator:
 
 
 def _modules_in(model: Any) -> list[nn.Module]:
-    items = (
-        model.values() if isinstance(model, dict) else model if isinstance(model, (list, tuple)) else [model]
-    )
+    items = model.values() if isinstance(model, dict) else model if isinstance(model, (list, tuple)) else [model]
     return [item for item in items if isinstance(item, nn.Module)]
 
 
@@ -154,9 +146,7 @@ def _as_mean(name: str, value: Any, size: int) -> Mean:
     if isinstance(value, (int, float, np.generic, np.ndarray)):
         value = torch.as_tensor(np.array(value, dtype=np.float64))
     if not isinstance(value, torch.Tensor) or value.ndim > 1:
-        found = (
-            f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
-        )
+        found = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
         raise UsageError(
             f"score's {name!r} {found}. Return the batch's mean, a 1-d tensor with a value per sample, or a Mean."
         )

@@ -35,9 +35,7 @@ Row = tuple[int, int, int, float, dict[str, Any]]
 def flatten(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The leaves of nested dicts, named as `a/b`."""
     if depth > MAX_NESTING:
-        raise UsageError(
-            f"The values under {prefix!r} are nested more than {MAX_NESTING} deep. Flatten them."
-        )
+        raise UsageError(f"The values under {prefix!r} are nested more than {MAX_NESTING} deep. Flatten them.")
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}/", depth + 1)

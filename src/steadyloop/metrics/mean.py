@@ -55,9 +55,7 @@ class Mean:
     @property
     def value(self) -> float:
         """The mean, or NaN when the count is zero. Reading it waits for the device."""
-        total, count = (
-            float(x.item() if isinstance(x, torch.Tensor) else x) for x in (self.total, self.count)
-        )
+        total, count = (float(x.item() if isinstance(x, torch.Tensor) else x) for x in (self.total, self.count))
         return total / count if count else math.nan
 
     def __float__(self) -> float:

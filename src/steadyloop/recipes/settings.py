@@ -41,6 +41,4 @@ class ImageConfig:
     def __post_init__(self) -> None:
         check_ranges(self)
         if self.width % self.heads:
-            raise UsageError(
-                f"width is {self.width} and heads is {self.heads}. Make width a multiple of heads."
-            )
+            raise UsageError(f"width is {self.width} and heads is {self.heads}. Make width a multiple of heads.")

@@ -26,25 +26,26 @@ def _with_subclasses(kind: type) -> set[type]:
 class Census:
     """The dataset length of each loader that is alive as an `epochs` loop opens."""
 
-    def __init__(self) -> None:
+    def __init__(self, expected: list[int]) -> None:
+        if expected:
+            gc.collect()  # The loaders of a notebook cell's previous execution would pass for the present ones.
         kinds = _with_subclasses(Loader) | _with_subclasses(DataLoader)
         self._lengths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         for loader in gc.get_referrers(*kinds):  # An instance refers to its class.
-            dataset = (
-                getattr(loader, "source", getattr(loader, "dataset", None)) if type(loader) in kinds else None
-            )
+            dataset = getattr(loader, "source", getattr(loader, "dataset", None)) if type(loader) in kinds else None
             if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
                 with contextlib.suppress(Exception):  # It may be any loader of the process, in any condition.
                     self._lengths[loader] = len(dataset)
+        self._require(expected)
 
     def note_use(self, loader: Any, epochs: Loop) -> None:
         length = self._lengths.get(loader) if isinstance(loader, (Loader, DataLoader)) else None
         if length is not None and length not in epochs.datasets:
             epochs.datasets.append(length)
 
-    def check(self, epochs: Loop) -> None:
+    def _require(self, expected: list[int]) -> None:
         present = sorted(set(self._lengths.values()))
-        for length in epochs.datasets:
+        for length in expected:
             if length not in present:
                 raise ResumeError(
                     f"Cannot resume: the run trained on a dataset of {length} samples, and the script's loaders "

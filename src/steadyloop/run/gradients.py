@@ -44,9 +44,7 @@ class StepWatcher:
         self._hook.remove()
 
 
-def capture_gradients(
-    parameters: Mapping[str, torch.Tensor], watchers: Iterable[StepWatcher]
-) -> dict[str, Any]:
+def capture_gradients(parameters: Mapping[str, torch.Tensor], watchers: Iterable[StepWatcher]) -> dict[str, Any]:
     """Each gradient by its parameter's key, or None for a spent one.
 
     Spent gradients are listed because an optimizer treats a zero gradient and a missing one differently.
@@ -77,8 +75,6 @@ def restore_gradients(parameters: Mapping[str, torch.Tensor], saved: Mapping[str
 def average_gradients(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What each rank continues with after a change in the process count: DDP would average them anyway."""
     return {
-        key: None
-        if gradient is None
-        else sum(saved[key] for saved in ranks if saved.get(key) is not None) / len(ranks)
+        key: None if gradient is None else sum(saved[key] for saved in ranks if saved.get(key) is not None) / len(ranks)
         for key, gradient in ranks[0].items()
     }

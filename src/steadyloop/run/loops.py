@@ -29,13 +29,9 @@ from steadyloop.run.signals import Signals, exception_for
 class Loops:
     """The generators behind a run's loops."""
 
-    def __init__(
-        self, parts: Parts, meeting: Meeting, checkpoints: Checkpoints, resume: Resume, signals: Signals
-    ):
+    def __init__(self, parts: Parts, meeting: Meeting, checkpoints: Checkpoints, resume: Resume, signals: Signals):
         self.cold = parts.cursor.replaying  # resumed, and no iteration has run live yet
-        self.halt: BaseException | None = (
-            None  # what ended the run; if the script catches it, it is raised again
-        )
+        self.halt: BaseException | None = None  # what ended the run; if the script catches it, it is raised again
         self._parts, self._meeting, self._checkpoints = parts, meeting, checkpoints
         self._resume, self._signals = resume, signals
         self._held: dict[Path, Held] = {}
@@ -78,9 +74,7 @@ class Loops:
         loop = self._open("steps", count)
         if loop is not None:
             indices = itertools.count(loop.done) if count is None else range(loop.done, count)
-            yield from self._iterate(
-                loop, ((index, 0, 0) for index in indices), math.inf if count is None else count
-            )
+            yield from self._iterate(loop, ((index, 0, 0) for index in indices), math.inf if count is None else count)
 
     def batches(self, source: Any, steps: int | None) -> Generator[Any, None, None]:
         parts, cursor, loader = self._parts, self._parts.cursor, as_loader(source)
@@ -104,9 +98,7 @@ class Loops:
             parts.say(feed.notice)
         yield from self._iterate(loop, iter(feed), feed.length or 0)
 
-    def _iterate(
-        self, loop: Loop, items: Iterator[tuple[Any, int, int]], length: float
-    ) -> Generator[Any, None, None]:
+    def _iterate(self, loop: Loop, items: Iterator[tuple[Any, int, int]], length: float) -> Generator[Any, None, None]:
         """The hot path. `length` is how many items are sure to come."""
         parts, meeting = self._parts, self._meeting
         cursor, ledger, journal, device = parts.cursor, parts.ledger, parts.journal, parts.device
@@ -207,17 +199,19 @@ class Loops:
 
     def _open_stage(self, loop: Loop) -> None:
         parts, cursor = self._parts, self._parts.cursor
-        self._census = Census() if loop.kind == "epochs" else None
-        if self._census is not None and self._resume.plan.changes:
-            loop.datasets = []
-        elif self._census is not None and (cursor.goal is None or cursor.goal.inner is None or loop.record):
-            self._census.check(loop)
+        self._census = None
+        if loop.kind == "epochs":
+            if self._resume.plan.changes:  # An allowed change may well be one of the data.
+                loop.datasets = []
+            # A place inside a batch loop has a closer check of its own.
+            compared = cursor.goal is not None and cursor.goal.inner is not None and loop.record is None
+            self._census = Census(expected=[] if compared else loop.datasets)
         if len(cursor.stages) > STAGES_KEPT and not self._advised:
             self._advised = True
             parts.say(
-                f"This script has more than {STAGES_KEPT} outermost loops. It resumes exactly, but on the way the lines "
-                "after the earlier ones run with other weights, and stop and patience end only one loop. Write the "
-                "epochs as `for epoch in run.epochs(n)`, or guard side effects with `if not run.replaying`."
+                f"This script has more than {STAGES_KEPT} outermost loops. It resumes exactly, but on the way the "
+                "lines after the earlier ones run with other weights, and stop and patience end only one loop. Write "
+                "the epochs as `for epoch in run.epochs(n)`, or guard side effects with `if not run.replaying`."
             )
 
     def _leave_stretch(self, kind: Kind | None) -> None:
@@ -294,9 +288,7 @@ class Loops:
             if meeting.stopping:
                 return False
             if meeting.signal or parts.policy.due(parts.cursor.step):
-                self._checkpoints.submit(
-                    self._checkpoints.take(self._held[loop.path], self._feed_state(loop))
-                )
+                self._checkpoints.submit(self._checkpoints.take(self._held[loop.path], self._feed_state(loop)))
                 self._obey_signal()
                 meeting.plan()
         return True

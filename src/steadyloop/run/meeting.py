@@ -91,11 +91,7 @@ class Meeting:
 
     def show(self, *, force: bool = False) -> None:
         parts, cursor, now = self._parts, self._parts.cursor, time.monotonic()
-        if (
-            parts.folder is None
-            or not cursor.stages
-            or not (force or now - self._shown_at >= SECONDS_ON_CPU / 2)
-        ):
+        if parts.folder is None or not cursor.stages or not (force or now - self._shown_at >= SECONDS_ON_CPU / 2):
             return
         rows, self._unshown, self._shown_at = self._unshown, [], now
         if cursor.outer is None and not force:

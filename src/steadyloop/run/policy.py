@@ -77,9 +77,7 @@ class Watch:
             raise UsageError(f"Pass maximize={maximize!r} or minimize={minimize!r}, not both.")
         self.name = minimize if maximize is None else maximize
         if self.name is not None and not (isinstance(self.name, str) and self.name):
-            raise UsageError(
-                f"maximize and minimize take a logged name such as 'val/acc', not {self.name!r}."
-            )
+            raise UsageError(f"maximize and minimize take a logged name such as 'val/acc', not {self.name!r}.")
         if patience is not None and self.name is None:
             raise UsageError("patience needs a value to watch: also pass maximize='val/acc' or minimize=...")
         self.sign = -1 if maximize is None else 1

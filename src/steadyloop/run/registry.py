@@ -41,9 +41,7 @@ class Registry:
 
     def track(self, name: str, value: Any) -> None:
         if not name or "@" in name:
-            raise UsageError(
-                f"Cannot track an object as {name!r}. Choose a name that is not empty and has no '@'."
-            )
+            raise UsageError(f"Cannot track an object as {name!r}. Choose a name that is not empty and has no '@'.")
         check_stateful(name, value)
         state = state_of(value)
         if module_of(value) is not None:
@@ -82,13 +80,9 @@ class Registry:
     def extras(self) -> dict[str, Any]:
         """What state dicts leave out."""
         self.note_settings()
-        modules = {
-            name: module for name, value in self.objects.items() if (module := module_of(value)) is not None
-        }
+        modules = {name: module for name, value in self.objects.items() if (module := module_of(value)) is not None}
         return {
-            "optimizers": {
-                name: type(x).__name__ for name, x in self.objects.items() if isinstance(x, Optimizer)
-            },
+            "optimizers": {name: type(x).__name__ for name, x in self.objects.items() if isinstance(x, Optimizer)},
             "settings": {name: settings for name, settings in self._settings.items() if settings is not None},
             "modules": {name: _module_extras(module) for name, module in modules.items()},
             "gradients": capture_gradients(self._parameters(self.objects), self._watchers.values()),
@@ -150,9 +144,7 @@ class Registry:
             )
         for name, kind in optimizers.items():
             if (now := type(self.objects[name]).__name__) != kind:
-                raise ResumeError(
-                    f"Cannot resume: {name!r} was saved from {kind}, and is now {now}. {_REMEDY}"
-                )
+                raise ResumeError(f"Cannot resume: {name!r} was saved from {kind}, and is now {now}. {_REMEDY}")
 
     def close(self) -> None:
         while self._watchers:
@@ -166,9 +158,7 @@ def _weights(value: Any) -> dict[str, torch.Tensor]:
     if (module := module_of(value)) is None:
         return {}
     weights: dict[str, torch.Tensor] = {key: x for key, x in plain_parameters(module) if x.requires_grad}
-    weights |= {
-        key: x for key, x in _buffers(module).items() if key.endswith(("running_mean", "running_var"))
-    }
+    weights |= {key: x for key, x in _buffers(module).items() if key.endswith(("running_mean", "running_var"))}
     return {key: weight for key, weight in weights.items() if not is_lazy(weight)}
 
 
@@ -185,9 +175,7 @@ def _module_extras(module: nn.Module) -> dict[str, Any]:
     return {
         "evaluating": [name for name, layer in plain_modules(module) if not layer.training],
         "frozen": [key for key, parameter in plain_parameters(module) if not parameter.requires_grad],
-        "buffers": {
-            key: buffer.detach() for key, buffer in _buffers(module).items() if key not in persistent
-        },
+        "buffers": {key: buffer.detach() for key, buffer in _buffers(module).items() if key not in persistent},
     }
 
 

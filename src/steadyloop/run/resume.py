@@ -19,7 +19,7 @@ from steadyloop.folder.provenance import code_patch, describe_start
 from steadyloop.folder.shelf import ENDING, STAGES_KEPT, SavedCheckpoint
 from steadyloop.folder.writing import RunFolder
 from steadyloop.run.checkpoints import REST, Checkpoints, part_name
-from steadyloop.run.cursor import Cursor, Place
+from steadyloop.run.cursor import Cursor
 from steadyloop.run.environment import current_conditions, fixed_conditions
 from steadyloop.run.journal import Journal
 from steadyloop.run.parts import Parts
@@ -41,9 +41,7 @@ class Plan:
 class Resume:
     """The way from the top of the script to the place of the chosen checkpoint."""
 
-    def __init__(
-        self, parts: Parts, checkpoints: Checkpoints, allow_change: Sequence[str], fresh: bool
-    ) -> None:
+    def __init__(self, parts: Parts, checkpoints: Checkpoints, allow_change: Sequence[str], fresh: bool) -> None:
         self._parts, self._checkpoints, self._allow_change = parts, checkpoints, allow_change
         self._patch = b""
         self._restored: Path | None = None
@@ -69,9 +67,7 @@ class Resume:
         if fresh and folder.record is not None:
             parts.say(f"Moved the earlier run to {folder.move_aside()}.")
         if not folder.lock.enforced:
-            parts.say(
-                f"{parts.path} is on a file system without locks. Never start two jobs on it.", "warning"
-            )
+            parts.say(f"{parts.path} is on a file system without locks. Never start two jobs on it.", "warning")
         saved, damaged = folder.shelf.choose()
         for path, reason in damaged.items():
             parts.say(f"Passing over {path.name}: {reason}", "warning")
@@ -87,19 +83,14 @@ class Resume:
                 SavedCheckpoint.open(saved.path / ENDING).files.verify()
                 plan.ended = True
             except DamagedCheckpointError as error:
-                parts.say(
-                    f"Passing over the end of the run, and repeating its last lines: {error}", "warning"
-                )
+                parts.say(f"Passing over the end of the run, and repeating its last lines: {error}", "warning")
         return plan
 
     def _check_nothing_is_lost(self, folder: RunFolder, plan: Plan) -> None:
         """With no checkpoint, the run starts from the top. That must not replace a result."""
         if folder.record is None:
             return
-        if any(
-            start.get("checkpoint") or start.get("end", {}).get("checkpoint")
-            for start in folder.record["starts"]
-        ):
+        if any(start.get("checkpoint") or start.get("end", {}).get("checkpoint") for start in folder.record["starts"]):
             raise ResumeError(
                 f"Cannot resume {folder.path}: its checkpoints are gone, and it will not start afresh by itself. "
                 "Restore them from a copy, or pass fresh=True to move this run aside."
@@ -226,7 +217,7 @@ class Resume:
 
     def _announce(self, meta: dict[str, Any]) -> None:
         parts = self._parts
-        parts.say(f"Resuming {parts.path} at step {parts.cursor.step} ({Place(**meta['place'])}).")
+        parts.say(f"Resuming {parts.path} at step {parts.cursor.step}.")
         if self.plan.changes:
             parts.say("The config has changed, as allowed:\n" + "\n".join(self.plan.changes))
         for value in parts.registry.objects.values():

@@ -228,9 +228,7 @@ class Run:
             return
         for given in (named,) if values is None else (values, named):
             if type(given) is not dict and not isinstance(given, Mapping):
-                raise UsageError(
-                    f"log takes names and values, as in run.log(loss=loss), not a {type(given).__name__}."
-                )
+                raise UsageError(f"log takes names and values, as in run.log(loss=loss), not a {type(given).__name__}.")
             parts.ledger.add(given)
             if parts.watch.name in parts.ledger.open:
                 self._weigh(session, given)
@@ -245,9 +243,7 @@ class Run:
         if watch.improves(value_of(session.meeting.hold(f"logging {watch.name!r}", cells)[watch.name])):
             session.checkpoints.save_weights(best=True)
         elif watch.exhausted and parts.cursor.outer is not None and not session.meeting.stopping:
-            parts.say(
-                f"Stopping: {watch.name} has not improved on {watch.best:.6g} for {watch.stale} values."
-            )
+            parts.say(f"Stopping: {watch.name} has not improved on {watch.best:.6g} for {watch.stale} values.")
             session.meeting.stopping = True
             session.meeting.hurry()
 
@@ -259,9 +255,7 @@ class Run:
         ledger = self._parts.ledger
 
         def compute(_: int) -> float:
-            return ledger.mean(
-                name, self._session.meeting.hold(f"run.mean({name!r})", ledger.peek(name)).get(name)
-            )
+            return ledger.mean(name, self._session.meeting.hold(f"run.mean({name!r})", ledger.peek(name)).get(name))
 
         return self._parts.journal.answer(f"run.mean({name!r})", compute, replaying=self.replaying)
 
@@ -275,9 +269,7 @@ class Run:
         as they were. All ranks must call it.
         """
         parts = self._parts
-        results = self._ask(
-            f"run.evaluate({name!r})", lambda evaluator: evaluator.means(model, loader, score, steps)
-        )
+        results = self._ask(f"run.evaluate({name!r})", lambda evaluator: evaluator.means(model, loader, score, steps))
         if not self.replaying:
             logged = {f"{name}/{key}" if name else key: value for key, value in results.items()}
             parts.guard.exempt.update(logged)
@@ -306,9 +298,7 @@ class Run:
     def save(self, name: str | None = None) -> None:
         """Take a checkpoint at the end of this iteration. A named one is never rotated. All ranks must call it."""
         if name is not None and (not isinstance(name, str) or name in ("", "last", "best")):
-            raise UsageError(
-                f"{name!r} cannot name a checkpoint. Pass text other than 'last' and 'best', or nothing."
-            )
+            raise UsageError(f"{name!r} cannot name a checkpoint. Pass text other than 'last' and 'best', or nothing.")
         meeting = self._session.meeting
         if not self.replaying:
             self._parts.policy.ask(name)
@@ -320,8 +310,6 @@ class Run:
         if self.replaying:
             return
         if self._parts.cursor.outer is None:
-            self._parts.say(
-                "run.stop() was called outside the run's loops, where it has nothing to end.", "warning"
-            )
+            self._parts.say("run.stop() was called outside the run's loops, where it has nothing to end.", "warning")
         else:
             meeting.ask_to_stop()

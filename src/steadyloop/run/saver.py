@@ -110,8 +110,7 @@ class Saver:
             return False
         base = store.Checkpoint.open(save.unless_same_as)
         return base.meta["objects"] == save.meta["objects"] and all(
-            part in base.parts and base.digest(part) == save.objects.digest(part)
-            for part in save.objects.parts
+            part in base.parts and base.digest(part) == save.objects.digest(part) for part in save.objects.parts
         )
 
     def _commit(self, staging: Path, target: Path, entries: dict[str, Any], meta: dict[str, Any]) -> None:

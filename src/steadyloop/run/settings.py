@@ -21,8 +21,7 @@ def settings_of(value: Any) -> dict[str, Any] | None:
     settings: dict[str, Any]
     if isinstance(value, Optimizer):
         groups = [
-            {key: x for key, x in group.items() if key not in ("params", "param_names")}
-            for group in value.param_groups
+            {key: x for key, x in group.items() if key not in ("params", "param_names")} for group in value.param_groups
         ]
         settings = {"state": {"param_groups": groups}}
     elif isinstance(optimizer := getattr(value, "optimizer", None), Optimizer) and hasattr(value, "step"):
@@ -85,9 +84,7 @@ def rerun_schedules(objects: Mapping[str, Any], settings: Mapping[str, Any], cha
         # A plateau schedule depends on past metrics, so it keeps its rescaled rate.
         if not touched or any(isinstance(value, ReduceLROnPlateau) for value in own.values()):
             continue
-        counts = {
-            name: _position(own[name].state_dict()) - _position(settings[name]["state"]) for name in own
-        }
+        counts = {name: _position(own[name].state_dict()) - _position(settings[name]["state"]) for name in own}
         for name, scheduler in own.items():
             scheduler.load_state_dict(copy_value(settings[name]["state"], name))
             for group, rate in zip(optimizer.param_groups, settings[name]["rates"], strict=False):

@@ -24,9 +24,7 @@ def exception_for(number: int) -> BaseException:
     if number != signal.SIGINT:
         return Stopped(128 + number)
     shell = sys.modules.get("IPython")
-    interactive = (
-        hasattr(sys, "ps1") or sys.flags.inspect or (shell is not None and shell.get_ipython() is not None)
-    )
+    interactive = hasattr(sys, "ps1") or sys.flags.inspect or (shell is not None and shell.get_ipython() is not None)
     return KeyboardInterrupt() if interactive else Interrupted(128 + number)
 
 
@@ -67,6 +65,4 @@ class Signals:
             raise exception_for(number)
         if number == signal.SIGINT:
             with contextlib.suppress(OSError):  # Not print: the interrupted code may be inside one.
-                os.write(
-                    2, b"\nsteadyloop: finishing this step and saving. Press Ctrl-C again to leave at once.\n"
-                )
+                os.write(2, b"\nsteadyloop: finishing this step and saving. Press Ctrl-C again to leave at once.\n")

@@ -34,9 +34,7 @@ class NotebookDisplay:
                 wording.costs(reading),
             )
         )
-        bar = (
-            f'<b>{place}</b>  <progress{value} style="width:16em;vertical-align:middle"></progress>  {timing}'
-        )
+        bar = f'<b>{place}</b>  <progress{value} style="width:16em;vertical-align:middle"></progress>  {timing}'
         page = "\n".join(filter(None, (bar, values, costs)))
         self._publish(
             {
@@ -51,8 +49,6 @@ class NotebookDisplay:
 
     def _publish(self, bundle: dict[str, str]) -> None:
         if self._handle is None:
-            self._handle = importlib.import_module("IPython.display").display(
-                bundle, raw=True, display_id=True
-            )
+            self._handle = importlib.import_module("IPython.display").display(bundle, raw=True, display_id=True)
         else:
             self._handle.update(bundle, raw=True)

@@ -71,9 +71,7 @@ class Gauge:
 
     def add(self, progress: Progress, now: float) -> None:
         self._progress = progress
-        self._marks.append(
-            _Mark(now, progress.step, progress.samples, progress.data_seconds, progress.fraction)
-        )
+        self._marks.append(_Mark(now, progress.step, progress.samples, progress.data_seconds, progress.fraction))
         while len(self._marks) > 2 and now - self._marks[1].time >= RATE_SECONDS:
             self._marks.popleft()
         for row in progress.rows:
@@ -96,9 +94,7 @@ class Gauge:
             remaining=self._remaining(),
             samples_per_second=samples / seconds if moved and samples > 0 else None,
             steps_per_second=(end.step - start.step) / seconds if moved else None,
-            data_share=min(1.0, (end.data_seconds - start.data_seconds) / seconds)
-            if moved and samples
-            else None,
+            data_share=min(1.0, (end.data_seconds - start.data_seconds) / seconds) if moved and samples else None,
             peak_memory=_peak_rss() if self._progress.peak_memory is None else self._progress.peak_memory,
         )
 

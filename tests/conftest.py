@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+# The models are tiny, and subprocesses inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=4, help="how often each crash test kills its script")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def reference(tmp_path):
+    """Where the same run goes when it is never interrupted."""
+    return tmp_path / "reference"
