@@ -40,6 +40,10 @@ class NonFiniteError(SteadyloopError, FloatingPointError):
     """A training loss or a weight became NaN or infinite."""
 
 
+class RequeueError(SteadyloopError):
+    """SLURM did not put the job back in its queue. The checkpoint is not affected."""
+
+
 class MissingExtraError(SteadyloopError, ImportError):
     """A feature needs a library that is not installed."""
 
