@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from steadyloop.errors import UsageError
 
@@ -78,7 +79,29 @@ def _in_step(env: Mapping[str, str]) -> bool:
     """Whether srun started this as a task. A batch script has SLURM_NTASKS and SLURM_PROCID too, but runs once."""
     if not env.get("SLURM_STEP_ID") or env["SLURM_STEP_ID"].startswith("-"):
         return False
-    return _number(env, "SLURM_STEP_ID", 0) < _FIRST_SPECIAL_STEP and not env.get("SLURM_PTY_PORT")
+    if _number(env, "SLURM_STEP_ID", 0) >= _FIRST_SPECIAL_STEP:
+        return False
+    return not _in_batch_script(env) and not _typed_at_a_prompt(env)
+
+
+def _in_batch_script(env: Mapping[str, str]) -> bool:
+    """A job that was submitted from within a step inherits that step's variables, so look at the task itself."""
+    try:
+        return b"/slurm_script\0" in Path(f"/proc/{_count(env, 'SLURM_TASK_PID')}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
+def _typed_at_a_prompt(env: Mapping[str, str]) -> bool:
+    """Whether the shell of `srun --ntasks=4 --pty bash` started this, and so no other task runs it."""
+    if not env.get("SLURM_PTY_PORT") or _count(env, "SLURM_TASK_PID") == os.getpid():
+        return False
+    # The tasks of an srun that is typed there inherit SLURM_PTY_PORT, but not the terminal.
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def _from_srun(env: Mapping[str, str]) -> Launch | None:
