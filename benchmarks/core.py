@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import resource
 import shutil
 import subprocess
@@ -164,7 +165,8 @@ def imports() -> None:
         "from time import perf_counter as now; a = now(); import torch; b = now(); "
         "from steadyloop import Loader, Run; print(b - a, now() - a)"
     )
-    rounds = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(8)][1:]
+    cached = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}  # as installed
+    rounds = [subprocess.check_output([sys.executable, "-c", code], env=cached).split() for _ in range(8)][1:]
     alone, both = ([float(seconds) for seconds in column] for column in zip(*rounds, strict=True))
     report("import of torch, Run and Loader against torch alone", both, alone, 1.1, "ms", 1e3)
 

@@ -14,6 +14,7 @@ from steadyloop.version import __version__
 if TYPE_CHECKING:
     from steadyloop.checkpoint.modules import trainable
     from steadyloop.data.loader import Loader
+    from steadyloop.distributed.ranks import broadcast, gather, is_main, rank, world_size
     from steadyloop.distributed.wrappers import unwrap
     from steadyloop.folder.loading import load
     from steadyloop.folder.reading import read_run
@@ -28,13 +29,18 @@ __all__ = [
     "SteadyloopError",
     "__version__",
     "accuracy",
+    "broadcast",
     "errors",
     "evaluate",
+    "gather",
+    "is_main",
     "load",
     "predict",
+    "rank",
     "read_run",
     "trainable",
     "unwrap",
+    "world_size",
 ]
 
 _HOMES = {
@@ -43,6 +49,11 @@ _HOMES = {
     "Run": "run.run",
     "accuracy": "metrics.mean",
     "evaluate": "metrics.evaluation",
+    "broadcast": "distributed.ranks",
+    "gather": "distributed.ranks",
+    "is_main": "distributed.ranks",
+    "rank": "distributed.ranks",
+    "world_size": "distributed.ranks",
     "load": "folder.loading",
     "predict": "metrics.evaluation",
     "read_run": "folder.reading",

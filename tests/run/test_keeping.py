@@ -54,10 +54,11 @@ def test_a_name_given_between_loops_holds_the_weights_of_that_moment(folder):
         counter = torch.zeros(1)
         run.track(counter=counter)
         run.save("initial")
+        counter -= 1
         for _ in run.steps(3):
             counter += 1
         run.save("final")
-    assert [sl.read_run(folder).load(which)["counter"] for which in ("initial", "final")] == [0, 3]
+    assert [sl.read_run(folder).load(which)["counter"] for which in ("initial", "final")] == [0, 2]
 
 
 def test_saving_by_the_clock(folder):
@@ -121,7 +122,7 @@ class Faults:
 
 @pytest.mark.parametrize(("code", "lasting"), [(errno.ENOSPC, True), (errno.EACCES, False)])
 def test_whichever_file_operation_of_a_save_fails_a_whole_checkpoint_is_left(tmp_path, reference, code, lasting):
-    count_to(reference, 3, keep=1)
+    count_to(reference, 2, keep=1)
     hits = set()
     for nth in itertools.count(1):
         folder, faults = tmp_path / str(nth), []
@@ -134,8 +135,8 @@ def test_whichever_file_operation_of_a_save_fails_a_whole_checkpoint_is_left(tmp
                     faults.append(Faults(patch, folder, nth, code, lasting))
 
             try:
-                killed(count_to, folder, 3, 2, break_second_save, keep=1)
-                assert faults[0].hit not in ("open", "write") or steps_kept(folder)[-1] == 2  # never swallowed
+                count_to(folder, 2, None, break_second_save, keep=1)
+                assert faults[0].hit not in ("open", "write", "rename")  # Only a clean-up may fail quietly.
             except errors.SteadyloopError as error:
                 assert str(folder) in str(error)
         if faults[0].hit is None:
@@ -144,7 +145,7 @@ def test_whichever_file_operation_of_a_save_fails_a_whole_checkpoint_is_left(tmp
         for saved in sl.read_run(folder).checkpoints:
             saved.files.verify()
         assert sl.read_run(folder).load()["counter"] == steps_kept(folder)[-1]
-        count_to(folder, 3, keep=1)
+        count_to(folder, 2, keep=1)
         assert_same_run(folder, reference)
     assert hits >= {"mkdir", "open", "write", "fsync", "rename", "unlink", "rmdir"}
 

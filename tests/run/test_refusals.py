@@ -140,7 +140,7 @@ def test_a_read_only_folder_is_refused(folder, monkeypatch):
 
 
 def test_a_run_whose_checkpoints_were_deleted_does_not_start_afresh(folder):
-    train(folder)
+    killed(train, folder, 7)
     shutil.rmtree(folder / "checkpoints")
     refused(folder, errors.ResumeError, "checkpoints are gone")
 
@@ -223,6 +223,37 @@ def test_a_finished_cosine_schedule_follows_its_longer_curve(folder):
     rates(folder, None, cosine, lr=1.0, steps=4)
     expected = [(1 + math.cos(math.pi * step / 8)) / 2 for step in range(4, 8)]
     assert rates(folder, None, cosine, lr=1.0, steps=8)[4:] == pytest.approx(expected)
+
+
+def test_a_longer_run_gets_the_rate_that_its_new_function_gives(folder):
+    def linear(optimizer, config):
+        return lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / config["steps"])
+
+    rates(folder, None, linear, lr=1.0, steps=2)
+    assert rates(folder, None, linear, lr=1.0, steps=4) == [1, 0.5, 0.5, 0.25]
+
+
+def test_a_rate_that_the_script_assigns_between_stages_may_change_too(folder):
+    def script(die, second):
+        with quiet_run(folder, {"second": second}, save_every=1, allow_change="second") as run:
+            run.track(weight=(weight := torch.zeros(1)), opt=(optimizer := torch.optim.SGD([weight], lr=1.0)))
+            for _ in range(2):
+                for _ in run.steps(2):
+                    die_at(run, die)
+                    run.log(lr=optimizer.param_groups[0]["lr"])
+                optimizer.param_groups[0]["lr"] = second
+
+    killed(script, 3, 0.1)
+    script(None, 0.01)
+    assert [row["lr"] for row in sl.read_run(folder).history] == [1, 1, 0.1, 0.01]
+
+
+def test_a_trained_tensor_that_nothing_would_save_is_reported(folder, capsys):
+    with quiet_run(folder) as run:
+        model, temperature = torch.nn.Linear(1, 1), torch.ones(1, requires_grad=True)
+        run.track(model=model, opt=torch.optim.SGD([*model.parameters(), temperature]))
+        list(run.steps(1))
+        assert "'opt' trains a tensor that belongs to nothing tracked" in capsys.readouterr().err
 
 
 def test_a_rate_edited_outside_the_config_does_not_lose_unnoticed(folder, capsys):

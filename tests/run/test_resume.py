@@ -471,3 +471,53 @@ def test_a_run_on_the_gpu_resumes_exactly_with_deterministic_kernels(folder, ref
     killed(train, folder, 7, deterministic=True)
     train(folder, deterministic=True)
     assert_same_run(folder, reference)
+
+
+@pytest.mark.parametrize("die", [3, 5, 7])
+def test_the_top_of_an_epoch_may_read_generators_and_schedules_and_build_a_teacher(folder, reference, die):
+    def script(folder, die):
+        with quiet_run(folder, save_every=1) as run:
+            model, generator = small_model(), np.random.default_rng(0)
+            optimizer = torch.optim.Adam(model.parameters())
+            scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+            run.track(model=model, opt=optimizer, scheduler=scheduler, generator=generator)
+            for _ in run.epochs(3):
+                order, rate = generator.permutation(20), optimizer.param_groups[0]["lr"]
+                run.track(teacher=(teacher := copy.deepcopy(model)))
+                for step in run.steps(3):
+                    die_at(run, die)
+                    x, y = points()[order[4 * step : 4 * step + 4]]
+                    run.log(loss=update(model, optimizer, (x + teacher(x).sum().item(), y)), rate=rate)
+                scheduler.step()
+
+    resumes_exactly(script, folder, reference, (die,))
+    script(folder, None)
+
+
+@pytest.mark.parametrize("which", ["best", "last"])
+def test_loading_the_runs_own_checkpoint_between_stages_gives_the_same_weights_on_replay(folder, reference, which):
+    def script(folder, die):
+        with quiet_run(folder, save_every=1, keep=1, maximize="score") as run:
+            weight = torch.zeros(1)
+            run.track(weight=weight)
+            for step in run.steps(9):
+                run.log(score=-abs(weight.add_(1) - 2))
+                if step == 3:
+                    break
+            sl.load(folder, which, weight=weight)
+            anchor = weight.item()
+            for _ in run.steps(5):
+                die_at(run, die)
+                run.log(score=weight.add_(anchor))
+        return anchor
+
+    assert resumes_exactly(script, folder, reference, (8,)) == {"best": 2, "last": 4}[which]
+
+
+def test_a_layer_that_is_trained_only_between_two_saves_is_in_the_trainable_view():
+    model = small_model().requires_grad_(False)
+    view = sl.trainable(model)
+    model[3].requires_grad_(True)
+    update(model, torch.optim.SGD(model.parameters()), points()[:4])
+    model.requires_grad_(False)
+    assert list(view.state_dict()) == ["3.weight", "3.bias"]

@@ -1,7 +1,9 @@
 """A run with dropout, BatchNorm, augmentation, workers, accumulation and a scheduler, for tests to kill."""
 
 import argparse
+import os
 import random
+import signal
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 
 import steadyloop as sl
+from steadyloop.distributed.launch import restarted
 
 
 class Augmented(Dataset):
@@ -36,10 +39,14 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--context")
     parser.add_argument("--save-every", type=int, default=3)
+    parser.add_argument("--shard", action="store_true")
+    parser.add_argument(
+        "--die-once-at", type=int, help="the step at which the last rank kills itself, unless restarted"
+    )
     args = parser.parse_args()
 
     print("starting", flush=True)
-    with sl.Run(args.folder, save_every=args.save_every, maximize="val/acc", progress=False) as run:
+    with sl.Run(args.folder, save_every=args.save_every, maximize="val/acc", progress=False, device="cpu") as run:
         layers = [
             nn.Linear(8, 32),
             nn.BatchNorm1d(32),
@@ -48,7 +55,7 @@ def main():
             nn.Linear(32, 32),
             nn.Linear(32, 3),
         ]
-        model = run.parallel(nn.Sequential(*layers))
+        model = run.parallel(nn.Sequential(*layers), **({"shard": True} if args.shard else {"bucket_cap_mb": 0.001}))
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=args.epochs * 10)
         run.track(model=model, opt=optimizer, scheduler=scheduler)
@@ -59,6 +66,8 @@ def main():
             for x, y in run.batches(train):
                 loss = functional.cross_entropy(model(x), y)
                 loss.backward()
+                if run.step == args.die_once_at and run.rank == run.world_size - 1 and not restarted():
+                    os.kill(os.getpid(), signal.SIGKILL)
                 if run.step % 2:
                     optimizer.step()
                     optimizer.zero_grad()

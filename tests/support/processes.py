@@ -3,9 +3,11 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SCRIPTS = Path(__file__).parent.parent / "scripts"
@@ -41,6 +43,45 @@ def started(arguments, **options):
         end()
         process.wait()
         process.stdout.close()
+
+
+def torchrun(count, arguments, *options):
+    """The command that runs a script's command under the real torchrun, on loopback."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *options]
+    return [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments[1:]]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started_ranks(count, arguments, **variables):
+    """The ranks of a job with no launcher that would end the rest when one exits."""
+    job = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **variables}
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                started(
+                    arguments, env=os.environ | {k: str(v) for k, v in (job | {"RANK": i, "LOCAL_RANK": i}).items()}
+                )
+            )
+            for i in range(count)
+        ]
+
+
+def outputs_of(processes):
+    with ThreadPoolExecutor(len(processes)) as pool:
+        return list(pool.map(lambda process: process.communicate()[0], processes))
+
+
+def run_ranks(count, arguments, **variables):
+    with started_ranks(count, arguments, **variables) as processes:
+        outputs = outputs_of(processes)
+    assert [process.returncode for process in processes] == [0] * count, "\n".join(outputs)
+    return outputs
 
 
 def run_to_end(arguments, **options):

@@ -139,13 +139,16 @@ class Trainable:
             raise UsageError(f"trainable takes an nn.Module, not a {type(model).__name__}.")
         self.model = model
         self._trained: set[str] = set()
+        self._versions = {key: parameter._version for key, parameter in plain_parameters(model)}
         self.frozen()
 
     def frozen(self) -> set[str]:
         """The keys that are left out."""
         # A parameter that is frozen after it was trained cannot be rebuilt by the set-up, so it stays in.
         parameters = dict(plain_parameters(self.model))
-        self._trained |= {key for key, parameter in parameters.items() if parameter.requires_grad}
+        self._trained |= {
+            key for key, x in parameters.items() if x.requires_grad or x._version != self._versions.get(key, x._version)
+        }
         return set(parameters) - self._trained
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,21 +12,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from steadyloop.checkpoint.modules import load_module, module_state
+from steadyloop.checkpoint.shards import Layout, layout_like
 from steadyloop.errors import CheckpointError, UsageError
 
-_IN_PLACE = (
-    torch.Tensor,
-    np.ndarray,
-    torch.Generator,
-    np.random.Generator,
-    np.random.RandomState,
-    random.Random,
-)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def check_stateful(name: str, value: object) -> None:
     has_methods = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
-    if isinstance(value, type) or not (has_methods or isinstance(value, _IN_PLACE)):
+    if isinstance(value, type) or not (has_methods or isinstance(value, (torch.Tensor, np.ndarray, *GENERATORS))):
         raise UsageError(
             f"{name!r} is a {type(value).__name__}, which cannot be restored in place. Pass a tensor, an array, a "
             "random generator, or an object with state_dict and load_state_dict. Plain values belong in "
@@ -47,6 +41,14 @@ def state_of(value: Any) -> Any:
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     return value.getstate() if isinstance(value, random.Random) else value.state_dict()
+
+
+def layout_of(value: Any) -> Layout:
+    """Finds the live tensor that the tensor at a path of the object's saved state must be sharded like."""
+    if isinstance(value, Optimizer):  # Its state may not exist yet, but follows the parameters.
+        parameters = dict(enumerate(x for group in value.param_groups for x in group["params"]))
+        return lambda path: parameters.get(path[1]) if len(path) > 2 and path[0] == "state" else None
+    return layout_like(state_of(value))
 
 
 def load_state(value: Any, state: Any) -> None:

@@ -19,8 +19,8 @@ class Feed:
     """Yields `(batch, size, total)` from batch number `start`: one pass, or up to batch number `steps`.
 
     `total` counts the samples of the global batch and `size` those of this rank's slice. A rank with an
-    empty slice gets size 0, with a stand-in batch of one sample when training and None otherwise. When not
-    training, `drop_last` is ignored. `ordered` ignores `shuffle`.
+    empty slice gets size 0, with a stand-in batch of one sample when training or asked for, else None.
+    When not training, `drop_last` is ignored. `ordered` ignores `shuffle`.
 
     Attributes:
         length: The number of batches from 0, or None if it is unknown.
@@ -47,13 +47,14 @@ class Feed:
         world_size: int = 1,
         training: bool = True,
         ordered: bool = False,
+        stand_in: bool = False,
     ) -> None:
         start = whole_number("start", start, 0)
         steps = None if steps is None else whole_number("steps", steps, 0)
         if not 0 <= rank < world_size:
             raise UsageError(f"rank={rank} does not exist with world_size={world_size}. Ranks count from 0.")
         self.uneven = loader.sharded and world_size > 1
-        part = Part(rank, world_size, training)
+        part = Part(rank, world_size, training or stand_in)
         shuffle, drop_last = loader.shuffle and not ordered, loader.drop_last and training
         plan = Plan(key, epoch, start, steps, part, shuffle, drop_last, self.uneven)
         self._source = Streamed(loader, plan, state) if loader.is_stream else Indexed(loader, plan)

@@ -19,16 +19,16 @@ class Part:
 
     rank: int = 0
     world_size: int = 1
-    training: bool = True
+    stand_in: bool = True
 
     def of(self, total: int) -> tuple[int, int, int]:
         """The bounds of the samples to read, and how many of them count.
 
-        A rank with no share still reads one sample when training, since DDP needs all ranks to step.
+        A rank with no share still reads one sample as a `stand_in`, since DDP needs all ranks to step.
         """
         low, high = share(total, self.rank, self.world_size)
         if low == high:
-            return 0, int(self.training), 0
+            return 0, int(self.stand_in), 0
         return low, high, high - low
 
     def of_ready(self, batch: Any) -> Item:
@@ -38,7 +38,7 @@ class Part:
             return batch, total, total
         if not can_slice(batch):
             size = 0 if self.rank else total
-            return batch if size or self.training else None, size, total
+            return batch if size or self.stand_in else None, size, total
         low, high, size = self.of(total)
         return sliced(batch, low, high) if high else None, size, total
 
@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def local_part(self) -> Part:
-        return Part(training=self.part.training) if self.uneven else self.part
+        return Part(stand_in=self.part.stand_in) if self.uneven else self.part
 
     def pass_key(self, number: int) -> int:
         return derive(self.key, number)

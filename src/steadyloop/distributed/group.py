@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Group:
-    """A job of one process."""
+    """The group of one process, and the interface of a larger one."""
 
     rank = 0
     world_size = 1
@@ -19,6 +19,14 @@ class Group:
     def exchange(self, value: T, purpose: str) -> list[T]:
         """Every rank's value, by rank. All ranks must call this with the same `purpose`."""
         return [value]
+
+    def broadcast(self, value: T, purpose: str, source: int = 0) -> T:
+        """One rank's value, for values too large to exchange."""
+        return value
+
+    def unanimous(self, step: int) -> bool:
+        """Whether every rank asks this after this step. Unlike `exchange`, any rank may call it alone."""
+        return True
 
     def attempt(self, action: Callable[[], T], purpose: str) -> list[T]:
         """Every rank's result of `action`. If it raises one of our errors on any rank, all ranks raise that."""

@@ -13,8 +13,10 @@ from torch import nn
 
 from steadyloop.checkpoint import manifest
 from steadyloop.checkpoint.modules import Trainable, compare, load_module, module_of, require_fit
-from steadyloop.checkpoint.objects import check_stateful, load_state
+from steadyloop.checkpoint.objects import check_stateful, layout_of, load_state
+from steadyloop.checkpoint.shards import from_pieces
 from steadyloop.checkpoint.weights import read_weights
+from steadyloop.distributed import ranks
 from steadyloop.errors import CheckpointError, UsageError
 from steadyloop.folder.reading import read_run
 from steadyloop.folder.shelf import SavedCheckpoint
@@ -43,6 +45,7 @@ def load(source: str | os.PathLike[str], which: str | int = "last", strict: bool
             if (module := module_of(value)) is not None:
                 states[name] = _fit(name, value, module, states[name], strict)
         for name, value in objects.items():
+            states[name] = from_pieces(states[name], layout=layout_of(value))  # a file's, for a sharded model
             if not strict and (module := module_of(value)) is not None:
                 load_module(module, states[name], optional=compare(module, states[name]).missing)
             else:
@@ -57,7 +60,10 @@ def load(source: str | os.PathLike[str], which: str | int = "last", strict: bool
 def _read(path: Path, which: str | int, objects: Mapping[str, Any]) -> dict[str, Any]:
     def from_checkpoint(saved: SavedCheckpoint) -> dict[str, Any]:
         _require(objects, saved.meta["objects"], saved.path)
-        return {name: saved.files.read(name, devices=module_of(value) is None) for name, value in objects.items()}
+        return {
+            name: saved.read(name, ranks.rank(), layout_of(value), devices=module_of(value) is None)
+            for name, value in objects.items()
+        }
 
     if path.is_dir() and not (path / manifest.NAME).exists():
         return read_run(path).read(which, from_checkpoint)

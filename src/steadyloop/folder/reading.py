@@ -56,14 +56,15 @@ class RunView:
 
         `which` is "last", "best", a name given to `run.save`, or a step.
         """
-        return self.read(which, lambda saved: {name: saved.files.read(name) for name in saved.meta["objects"]})
+        return self.read(which, lambda saved: {name: saved.read(name) for name in saved.meta["objects"]})
 
     def read(self, which: str | int, reader: Callable[[SavedCheckpoint], T]) -> T:
         """Call `reader` on a checkpoint, and choose again if a live run rotates it away meanwhile."""
-        wait_for_writes(self.folder)
+        horizon = wait_for_writes(self.folder)
+        horizon = horizon if which in ("last", "best") else None
         damaged: dict[Path, Exception] = {}
         for _ in range(_ATTEMPTS):
-            saved = self._find(which, damaged)
+            saved = self._find(which, damaged, horizon)
             try:
                 result = reader(saved)
             except DamagedCheckpointError as error:
@@ -78,11 +79,11 @@ class RunView:
                 return result
         raise CheckpointError(f"The checkpoints in {self.folder} keep changing. Try again, or stop the run first.")
 
-    def _find(self, which: str | int, damaged: dict[Path, Exception]) -> SavedCheckpoint:
+    def _find(self, which: str | int, damaged: dict[Path, Exception], horizon: int | None) -> SavedCheckpoint:
         present: list[SavedCheckpoint] = []
         unreadable: dict[Path, Exception] = {}
         for saved in Shelf(self.folder).newest_first(unreadable.__setitem__):
-            if saved.path in damaged:
+            if saved.path in damaged or (horizon is not None and saved.serial > horizon):
                 continue
             if _matches(saved, which):
                 lost = {path: error for path, error in unreadable.items() if path.exists()}
@@ -92,7 +93,7 @@ class RunView:
                 return saved
             present.append(saved)
         if any(not path.exists() for path in unreadable):
-            return self._find(which, damaged)
+            return self._find(which, damaged, horizon)
         if reasons := [*damaged.values(), *unreadable.values()]:
             raise DamagedCheckpointError(f"{self.folder} has no whole checkpoint {which!r}. {reasons[0]}")
         choices: list[str | int] = sorted({saved.step for saved in present})

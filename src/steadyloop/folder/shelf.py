@@ -6,10 +6,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steadyloop.checkpoint.store import Checkpoint, discard, sweep
 from steadyloop.errors import CheckpointError, DamagedCheckpointError
+
+if TYPE_CHECKING:
+    from steadyloop.checkpoint.shards import Layout
 
 NAME = "checkpoints"
 # When the script changes nothing after its last loop, its end is recorded inside that loop's checkpoint,
@@ -17,6 +20,11 @@ NAME = "checkpoints"
 ENDING = "ending"
 STAGES_KEPT = 4
 _FOLDER = re.compile(r"([0-9]{6,18})-step-([0-9]{1,18})(-best)?(\.damaged)?")
+
+
+def part_name(name: str, rank: int) -> str:
+    """The part of a checkpoint that holds one rank's state of an object."""
+    return f"{name}@{rank}" if rank else name
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,19 @@ class SavedCheckpoint:
     @property
     def meta(self) -> dict[str, Any]:
         return self.files.meta
+
+    def read(self, name: str, rank: int = 0, layout: Layout = lambda path: None, devices: bool = False) -> Any:
+        """A rank's state of one object, or rank 0's if it has none of its own. Sharded tensors follow `layout`."""
+        from steadyloop.checkpoint.shards import from_pieces  # Listing checkpoints needs no torch.
+
+        saved = self.ranks_of(name)
+        own = part_name(name, rank) if part_name(name, rank) in saved else name
+        others = (self.files.read(part) for part in saved if part != own)
+        return from_pieces(self.files.read(own, devices=devices), others, layout)
+
+    def ranks_of(self, name: str) -> list[str]:
+        """The parts that hold an object."""
+        return [part for part in self.files.parts if part == name or part.rpartition("@")[0] == name]
 
     @property
     def ends_stage(self) -> int | None:
@@ -132,15 +153,13 @@ class Shelf:
         """Remove the checkpoints that nothing needs any more."""
         everything = self.all()
         recent = [saved for saved in everything if saved.resumable][-keep:]
-        needed = {saved.serial for saved in recent}
-        # A resume from a recent checkpoint goes back to the best weights as of then.
-        last_end = [saved for saved in everything if saved.ends_stage is not None][-1:]
-        extendable = last_end if recent and recent[-1].meta["place"]["after"] else []
-        needed |= {saved.meta["watch"]["checkpoint"] for saved in (*recent, *extendable)}
+        ends = {saved.ends_stage: saved for saved in everything if saved.ends_stage is not None}
+        places = [*recent, *(ends[stage] for stage in sorted(ends)[-STAGES_KEPT:])]
+        needed = {saved.serial for saved in places}
+        # A resume goes back to the best weights as of its place, and passes those as of each stage's end.
+        needed |= {saved.meta["watch"]["checkpoint"] for saved in places}
         needed |= {saved.serial for saved in [saved for saved in everything if saved.best][-1:]}
         needed |= set({name: saved.serial for saved in everything for name in saved.names}.values())
-        ends = {saved.ends_stage: saved.serial for saved in everything if saved.ends_stage is not None}
-        needed |= {ends[stage] for stage in sorted(ends)[-STAGES_KEPT:]}
         for saved in everything:
             if saved.serial not in needed:
                 discard(saved.path)

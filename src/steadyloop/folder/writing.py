@@ -19,6 +19,7 @@ from steadyloop.folder.shelf import Shelf
 
 LOG = "log.txt"
 PATCH = "code.patch"
+RESTORING = ".restoring.tmp"  # present until a mirror has filled the folder
 # What file managers, notebooks and file systems leave in a folder that its owner considers empty.
 _CLUTTER = (
     ".DS_Store",
@@ -62,6 +63,10 @@ class RunFolder:
             self.lock.release()
             raise
 
+    def reload(self) -> None:
+        """Look again, after a mirror has filled the folder."""
+        self.record = self._read_record()
+
     def _content(self) -> list[Path]:
         return sorted(
             path
@@ -77,7 +82,8 @@ class RunFolder:
                 return record.read_record(self.path)
             if self.path.is_file():
                 raise FolderError(f"{self.path} is a file. Give Run a folder of its own.")
-            content = self._content() if self.path.exists() else []
+            half_restored = (self.path / RESTORING).exists()
+            content = self._content() if self.path.exists() and not half_restored else []
         if content:
             shown = ", ".join(path.name for path in content[:3]) + (", ..." if len(content) > 3 else "")
             raise FolderError(
@@ -98,6 +104,17 @@ class RunFolder:
                 shutil.move(path, aside / path.name)
         self.record = None
         return aside
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether the run has ever had a checkpoint."""
+        return self.record is not None and any(start.get("saved") for start in self.record["starts"])
+
+    def note_save(self) -> None:
+        if self.record is not None and not self.has_saved:
+            self.record["starts"][-1]["saved"] = True
+            with writing_to(self.path):
+                record.write_record(self.path, self.record)
 
     def has_history(self) -> bool:
         path = self.path / history.NAME

@@ -16,6 +16,7 @@ from steadyloop.data.adapt import as_loader
 from steadyloop.data.batches import concatenate, to_device
 from steadyloop.data.feed import Feed
 from steadyloop.distributed.group import Group
+from steadyloop.distributed.parallel import sharded_modules
 from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import UsageError, whole_number
 from steadyloop.metrics.ledger import Sum, flatten, reduce_by_name, resolve, value_of
@@ -100,21 +101,62 @@ class Evaluator:
     ) -> None:
         rank, world_size, modules = self._group.rank, self._group.world_size, _modules_in(model)
         device = self._device or next((x.device for module in modules for x in module.parameters()), None)
-        model = without_ddp(model) if isinstance(model, nn.Module) else model
-        feed = Feed(as_loader(loader), self._key, rank=rank, world_size=world_size, training=False, ordered=ordered)
+        model = _bare(model)
+        # A sharded model gathers its weights in every pass, so a rank with no samples must make the pass too.
+        sharded = [layer for module in modules for layer in sharded_modules(module)]
+        feed = Feed(
+            as_loader(loader),
+            self._key,
+            rank=rank,
+            world_size=world_size,
+            training=False,
+            ordered=ordered,
+            stand_in=bool(sharded),
+        )
         with (
             contextlib.closing(feed),
+            _main_ranks_buffers(modules, self._group),
             _eval_mode(modules),
             randomness.forked(randomness.derive(self._key, rank)),
             torch.no_grad(),
         ):
             for index, (batch, size, _) in enumerate(itertools.islice(feed, steps)):
                 if batch is not None:
-                    add(
-                        fn(model, batch if device is None else to_device(batch, torch.device(device))),
-                        index,
-                        size,
-                    )
+                    output = fn(model, batch if device is None else to_device(batch, torch.device(device)))
+                    if size:
+                        add(output, index, size)
+        for layer in sharded:
+            layer.reshard()
+
+
+def _bare(model: Any) -> Any:
+    if type(model) is dict:
+        return {key: _bare(item) for key, item in model.items()}
+    if type(model) in (list, tuple):
+        return type(model)(map(_bare, model))
+    return without_ddp(model) if isinstance(model, nn.Module) else model
+
+
+@contextlib.contextmanager
+def _main_ranks_buffers(modules: list[nn.Module], group: Group) -> Iterator[None]:
+    """Lend every rank the buffers that would be saved. Each rank's BatchNorm statistics are its own."""
+    if group.world_size == 1:
+        yield
+        return
+    persistent = [(module, set(module.state_dict())) for module in modules]
+    buffers = [x for module, keys in persistent for key, x in module.named_buffers() if key in keys]
+    own = [buffer.detach().to("cpu", copy=True) for buffer in buffers]
+
+    def put(values: list[torch.Tensor]) -> None:
+        for buffer, value in zip(buffers, values, strict=True):
+            if buffer.shape == value.shape and not torch.equal(buffer, value.to(buffer.device)):
+                buffer.data.copy_(value)  # Through .data, or a backward pass that is still to come would object.
+
+    put(group.broadcast(own, "an evaluation"))
+    try:
+        yield
+    finally:
+        put(own)
 
 
 def _modules_in(model: Any) -> list[nn.Module]:

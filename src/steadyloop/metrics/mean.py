@@ -78,6 +78,11 @@ def accuracy(logits: torch.Tensor, target: torch.Tensor, k: int = 1, *, dim: int
     >>> float(accuracy(torch.tensor([[2.0, 1.0], [2.0, 1.0]]), torch.tensor([0, 1])))
     0.5
     """
+    if not isinstance(logits, torch.Tensor) or not isinstance(target, torch.Tensor):
+        raise UsageError(
+            f"accuracy takes two tensors, but got a {type(logits).__name__} and a {type(target).__name__}. "
+            "Pass the model's logits alone, and convert arrays with torch.as_tensor."
+        )
     if k < 1 or logits.ndim == 0 or logits.shape[dim] < 2:
         raise UsageError(
             f"accuracy needs k >= 1 and logits for two or more classes, but got k={k} and logits of shape "

@@ -6,17 +6,14 @@ from typing import Any
 
 from steadyloop import randomness
 from steadyloop.checkpoint.snapshot import Snapshotter
+from steadyloop.folder.shelf import part_name
 from steadyloop.run.environment import current_conditions
+from steadyloop.run.gradients import GRADIENTS
 from steadyloop.run.journal import Held
 from steadyloop.run.parts import Parts
 from steadyloop.run.saver import Save, Saver
 
 REST = "@run"
-
-
-def part_name(name: str, rank: int) -> str:
-    """The part of a checkpoint that holds one rank's state of an object."""
-    return f"{name}@{rank}" if rank else name
 
 
 class Checkpoints:
@@ -43,10 +40,13 @@ class Checkpoints:
             "random": randomness.get_state(),
             "state": parts.journal.mark(held, copy=False),
             "journal": parts.journal.stretches,
-            "extras": parts.registry.extras(),
+            "extras": parts.registry.extras([stage.done for stage in parts.cursor.stages]),
             "feed": feed,
         }
-        save.rest = self._rest.take({part_name(REST, parts.group.rank): rest})
+        rank = parts.group.rank
+        save.rest = self._rest.take(
+            {part_name(REST, rank): rest, part_name(GRADIENTS, rank): parts.registry.gradients()}
+        )
         save.meta |= {
             "place": parts.cursor.place._asdict(),
             "cursor": parts.cursor.state_dict(),
@@ -72,7 +72,7 @@ class Checkpoints:
     def _take_objects(self, names: list[str], best: bool) -> Save:
         self.saver.wait()  # Its buffers are about to be reused, which keeps the extra memory to one copy.
         parts, rank = self._parts, self._parts.group.rank
-        states = parts.registry.states()
+        states = parts.registry.states(rank)
         snapshot = self._objects.take({part_name(name, rank): state for name, state in states.items()})
         weights = parts.registry.weight_keys()
         meta = {

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+
+from steadyloop.checkpoint.shards import from_pieces, layout_like, local
+from steadyloop.distributed.group import Group
+from steadyloop.folder.shelf import SavedCheckpoint
+
+GRADIENTS = "@gradients"
 
 
 class StepWatcher:
@@ -17,12 +23,14 @@ class StepWatcher:
         self.optimizer = optimizer
         self._current_step = current_step
         self._seen: tuple[int, weakref.ref[torch.Tensor] | None, int] | None = None
+        self._probe: torch.Tensor | None = None
         self._hook = optimizer.register_step_post_hook(self._stepped)
 
     def _first_gradient(self) -> torch.Tensor | None:
-        parameters = self.optimizer.param_groups[0]["params"]
-        gradient: torch.Tensor | None = parameters[0].grad if parameters else None
-        return gradient
+        if self._probe is None or not self._probe.requires_grad:
+            groups = self.optimizer.param_groups
+            self._probe = next((x for group in groups for x in group["params"] if x.requires_grad), None)
+        return None if self._probe is None else self._probe.grad
 
     def _stepped(self, *_: Any) -> None:
         # One gradient stands for all: enough to notice a loop that steps first and then calls backward.
@@ -37,7 +45,7 @@ class StepWatcher:
         gradient = self._first_gradient()
         unchanged = gradient is None or (reference is not None and reference() is gradient)
         if gradient is not None and unchanged and gradient._version != version:
-            unchanged = not gradient.is_sparse and not gradient.any()
+            unchanged = not gradient.is_sparse and not local(gradient).any()
         return step >= self._current_step() - 1 and unchanged
 
     def close(self) -> None:
@@ -62,19 +70,21 @@ def capture_gradients(parameters: Mapping[str, torch.Tensor], watchers: Iterable
     }
 
 
-def restore_gradients(parameters: Mapping[str, torch.Tensor], saved: Mapping[str, Any]) -> None:
+def restore_gradients(parameters: Mapping[str, torch.Tensor], saved: SavedCheckpoint, group: Group) -> None:
+    layout = layout_like(dict(parameters))
+    gradients = saved.read(GRADIENTS, group.rank, layout)
+    if (count := saved.meta["world_size"]) != group.world_size:
+        # Under no_sync each rank had its own. All go on with the mean, which DDP would have taken anyway.
+        sums: dict[str, torch.Tensor] = {}
+        for part in saved.ranks_of(GRADIENTS):
+            for key, gradient in saved.files.read(part).items():
+                if isinstance(gradient, torch.Tensor):  # Neither spent, nor a piece of one that is reduced already.
+                    sums[key] = sums[key] + gradient if key in sums else gradient
+        gradients |= from_pieces({key: total / count for key, total in sums.items()}, layout=layout)
     for key, parameter in parameters.items():
-        if key not in saved:
+        if key not in gradients:
             parameter.grad = None
-        elif saved[key] is None:
+        elif gradients[key] is None:
             parameter.grad = torch.zeros_like(parameter, requires_grad=False)
         else:
-            parameter.grad = saved[key].to(parameter.device, parameter.dtype)
-
-
-def average_gradients(ranks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """What each rank continues with after a change in the process count: DDP would average them anyway."""
-    return {
-        key: None if gradient is None else sum(saved[key] for saved in ranks if saved.get(key) is not None) / len(ranks)
-        for key, gradient in ranks[0].items()
-    }
+            parameter.grad = gradients[key].to(parameter.device, parameter.dtype)

@@ -51,9 +51,9 @@ class Journal:
         values |= copy_value(mark["values"], "run.state")
         _refill(self.state, values, (), set(mark["same"]))
 
-    def begin(self, stretch: Path, held: Held, *, late: bool = False) -> None:
+    def begin(self, stretch: Path, held: Held, objects: dict[str, Any], *, late: bool = False) -> None:
         """Start recording a stretch. After a `late` close its lines have run already, among the last calls."""
-        self._stretch = _new_stretch(self.mark(held), dict(self.calls) if late else None)
+        self._stretch = _new_stretch(self.mark(held), dict(self.calls) if late else None) | {"objects": objects}
         if len(stretch) == 1 or stretch[-1] == 0:  # Earlier epochs are never replayed.
             self.stretches = {path: old for path, old in self.stretches.items() if len(path) == 1}
         if len(stretch) == 1 and (aged := self.stretches.get((stretch[0] - STAGES_KEPT - 1,))):
@@ -61,12 +61,13 @@ class Journal:
         self.stretches[stretch] = self._stretch
         self.calls = self._stretch["calls"]
 
-    def replay(self, stretch: Path) -> None:
-        """Enter a recorded stretch again."""
+    def replay(self, stretch: Path) -> dict[str, Any]:
+        """Enter a recorded stretch again, and return the `objects` that it began with."""
         self.calls = []
         self._stretch = self.stretches.get(stretch) or _new_stretch(None)
         if self._stretch["state"] is not None:
             self.restore(self._stretch["state"])
+        return dict(self._stretch["objects"])
 
     def begin_iteration(self) -> None:
         self.calls = []
@@ -84,7 +85,7 @@ class Journal:
 
 
 def _new_stretch(state: dict[str, Any] | None, late: dict[str, Any] | None = None) -> dict[str, Any]:
-    return {"state": state, "calls": [], "late": late or {}}
+    return {"state": state, "calls": [], "late": late or {}, "objects": {}}
 
 
 def _keep_small_values(stretch: dict[str, Any]) -> None:

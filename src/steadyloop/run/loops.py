@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import sys
 import time
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -13,12 +14,14 @@ from steadyloop import randomness
 from steadyloop.data.adapt import as_loader
 from steadyloop.data.batches import to_device
 from steadyloop.data.feed import Feed
+from steadyloop.data.plan import Item
 from steadyloop.errors import SteadyloopError, UsageError
 from steadyloop.folder.shelf import STAGES_KEPT
 from steadyloop.run.census import Census
 from steadyloop.run.checkpoints import Checkpoints
 from steadyloop.run.cursor import Ending, Kind, Loop, Path
 from steadyloop.run.journal import Held
+from steadyloop.run.lockstep import Lockstep
 from steadyloop.run.meeting import Meeting
 from steadyloop.run.parts import Parts
 from steadyloop.run.resume import Resume
@@ -35,11 +38,10 @@ class Loops:
         self._parts, self._meeting, self._checkpoints = parts, meeting, checkpoints
         self._resume, self._signals = resume, signals
         self._held: dict[Path, Held] = {}
-        self._feed: Feed | None = None
+        self._feed: Feed | Lockstep | None = None
         self._census: Census | None = None
         self._parked: Save | None = None  # the end of an outermost loop, until it is known to be no exception
         self._closing = False
-        self._advised = False
 
     @property
     def unsaved(self) -> bool:
@@ -96,9 +98,20 @@ class Loops:
         )
         if feed.notice:
             parts.say(feed.notice)
-        yield from self._iterate(loop, iter(feed), feed.length or 0)
+        if feed.uneven:
+            self._feed = Lockstep(feed, loop.done, parts.group, lambda text: parts.say(text, "warning"))
+        items = iter(self._feed) if parts.group.world_size == 1 else self._weighted(iter(self._feed))
+        yield from self._iterate(loop, items, self._feed.length or 0)
 
-    def _iterate(self, loop: Loop, items: Iterator[tuple[Any, int, int]], length: float) -> Generator[Any, None, None]:
+    def _weighted(self, items: Iterator[Item]) -> Iterator[Item]:
+        weight, world_size = self._parts.weight, self._parts.group.world_size
+        for item in items:
+            _, size, total = item
+            if (value := size * world_size / total) != weight.value:
+                weight.set(value)
+            yield item
+
+    def _iterate(self, loop: Loop, items: Iterator[Item], length: float) -> Generator[Any, None, None]:
         """The hot path. `length` is how many items are sure to come."""
         parts, meeting = self._parts, self._meeting
         cursor, ledger, journal, device = parts.cursor, parts.ledger, parts.journal, parts.device
@@ -193,7 +206,7 @@ class Loops:
                 parts.ledger.reset_means()
                 parts.watch.stale = 0
             if not cursor.replaying:
-                self._meeting.plan()
+                self._meeting.begin_loop(loop.path)
                 self._meeting.show(force=outermost)
             return loop
 
@@ -206,9 +219,14 @@ class Loops:
             # A place inside a batch loop has a closer check of its own.
             compared = cursor.goal is not None and cursor.goal.inner is not None and loop.record is None
             self._census = Census(expected=[] if compared else loop.datasets)
-        if len(cursor.stages) > STAGES_KEPT and not self._advised:
-            self._advised = True
-            parts.say(
+        if names := parts.registry.unowned_parameters():
+            parts.say_once(
+                f"{names[0]!r} trains a tensor that belongs to nothing tracked, so no checkpoint holds it and a resume "
+                "would not be exact. Pass that module or parameter to run.track too.",
+                "warning",
+            )
+        if len(cursor.stages) > STAGES_KEPT:
+            parts.say_once(
                 f"This script has more than {STAGES_KEPT} outermost loops. It resumes exactly, but on the way the "
                 "lines after the earlier ones run with other weights, and stop and patience end only one loop. Write "
                 "the epochs as `for epoch in run.epochs(n)`, or guard side effects with `if not run.replaying`."
@@ -260,15 +278,24 @@ class Loops:
         if outermost and live:
             self._meeting.stopping = self._meeting.stop_asked = False
             self._parked = self._checkpoints.take(held, feed)
+        if outermost:
+            parts.registry.note_stage_end()
         self._closing = False
         randomness.seed_all(parts.key("exit", *loop.path))
 
     def _begin_stretch(self, held: Held, late: bool = False) -> None:
-        journal, cursor = self._parts.journal, self._parts.cursor
-        if cursor.replaying:
-            journal.replay(cursor.stretch)
-        else:
-            journal.begin(cursor.stretch, held, late=late)
+        journal, cursor, registry = self._parts.journal, self._parts.cursor, self._parts.registry
+        if not cursor.replaying:
+            # Between outermost loops the replay has whole checkpoints.
+            journal.begin(cursor.stretch, held, registry.small_states() if cursor.outer else {}, late=late)
+        elif (states := journal.replay(cursor.stretch)) and not self._resume.is_added_rank:
+            registry.restore_small_states(states)
+
+    def settle_after_break(self) -> None:
+        """Write the checkpoint of a broken loop now, if the script shows that it has gone on. All ranks call this."""
+        if self._parked is not None and self.halt is None and sys.exc_info()[0] is None:
+            with self._halting():
+                self._settle()
 
     def _settle(self) -> None:
         """Write the checkpoint at the end of an outermost loop, now that the script is known to go on."""
@@ -284,6 +311,8 @@ class Loops:
         """Use the moment between two iterations, and say whether the loop goes on."""
         parts, meeting = self._parts, self._meeting
         with self._halting():
+            if loop.kind != "epochs" and not meeting.is_agreed():
+                return True
             meeting.hold("the next iteration")
             if meeting.stopping:
                 return False
@@ -303,6 +332,7 @@ class Loops:
 
     def close_feed(self) -> None:
         feed, self._feed = self._feed, None
+        self._parts.weight.set(1.0)
         if feed is not None:
             feed.close()
 

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from steadyloop.checkpoint.encoding import check_storable
+from steadyloop.checkpoint.encoding import check_storable, copy_value
 from steadyloop.checkpoint.modules import module_of, module_state, plain_parameters, set_buffer
-from steadyloop.checkpoint.objects import check_stateful, load_state, state_of
+from steadyloop.checkpoint.objects import GENERATORS, check_stateful, layout_of, load_state, state_of
+from steadyloop.checkpoint.shards import local, to_pieces
+from steadyloop.data.cycle import Cycle
+from steadyloop.distributed.group import Group
 from steadyloop.distributed.wrappers import plain_modules
 from steadyloop.errors import CheckpointError, ResumeError, UsageError
+from steadyloop.folder.shelf import SavedCheckpoint
+from steadyloop.randomness import derive
 from steadyloop.run.gradients import StepWatcher, capture_gradients, restore_gradients
-from steadyloop.run.settings import override, rerun_schedules, settings_of
+from steadyloop.run.settings import adopt_edits, override, rerun_schedules, settings_of
 
 _REMEDY = "Restore the script as it was, use another folder, or pass fresh=True to move this run aside."
 
@@ -29,6 +36,18 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return bool(torch.stack([values.amin(), values.amax()]).isfinite().all())
 
 
+class Carried:
+    """Stands for an object that the script builds and tracks in each epoch, until it does so again."""
+
+    state: Any = None
+
+    def state_dict(self) -> Any:
+        return self.state
+
+    def load_state_dict(self, state: Any) -> None:
+        self.state = state
+
+
 class Registry:
     """Objects by name."""
 
@@ -37,13 +56,17 @@ class Registry:
         self._current_step = current_step
         self._watchers: dict[str, StepWatcher] = {}
         self._settings: dict[str, Any] = {}
+        self._epochs: dict[str, tuple[int, int] | None] = {}
+        self._rates: dict[str, Any] = {}  # the optimizers' settings as the last outermost loop left them
+        self._generators: dict[str, int] = {}  # a fingerprint of each one's state when it was tracked
         self._not_finite: dict[str, set[str]] = {}  # weights that were so from the start, such as masks
 
-    def track(self, name: str, value: Any) -> None:
+    def track(self, name: str, value: Any, epoch: tuple[int, int] | None = None) -> None:
+        """`epoch` is the stage and the epoch within which the script does this, if any."""
         if not name or "@" in name:
             raise UsageError(f"Cannot track an object as {name!r}. Choose a name that is not empty and has no '@'.")
         check_stateful(name, value)
-        state = state_of(value)
+        state = to_pieces(state_of(value))
         if module_of(value) is not None:
             state = {key: item for key, item in state.items() if not is_lazy(item)}
         check_storable(state, name)
@@ -53,22 +76,41 @@ class Registry:
             self._watchers[name] = StepWatcher(value, self._current_step)
         if self.objects.get(name) is not value:
             self._settings.pop(name, None)
+            self._rates.pop(name, None)
+        self._epochs[name] = epoch
+        self._generators.pop(name, None)
+        if isinstance(value, GENERATORS):
+            self._generators[name] = derive(repr(state.tolist() if isinstance(state, torch.Tensor) else state))
         self.objects[name] = value
-        self._not_finite[name] = {key for key, weight in _weights(value).items() if not is_finite(weight)}
+        self._not_finite[name] = {key for key, weight in _weights(value).items() if not is_finite(local(weight))}
 
     def note_settings(self) -> None:
         """Record how the newly tracked objects were set up. Not done by `track`: a scheduler may still follow."""
         for name, value in self.objects.items():
             if name not in self._settings:
                 self._settings[name] = settings_of(value)
+            elif name in self._rates:
+                adopt_edits(self._settings[name], self._rates[name], value)
+        self._rates = {}
 
-    def moves_own_state(self, name: str) -> bool:
-        """Whether the object puts what it loads on the right device by itself."""
-        value = self.objects.get(name)
-        return module_of(value) is not None or isinstance(value, (Optimizer, torch.Tensor))
+    def note_stage_end(self) -> None:
+        """What the lines up to the next loop change in an optimizer is set-up too."""
+        self._rates = {name: settings_of(x) for name, x in self.objects.items() if isinstance(x, Optimizer)}
 
-    def states(self) -> dict[str, Any]:
-        return {name: state_of(value) for name, value in self.objects.items()}
+    def states(self, rank: int) -> dict[str, Any]:
+        """What this rank saves. Modules and optimizers are alike on all ranks, so only shards of them count."""
+        states = {}
+        for name, value in self.objects.items():
+            pieces = to_pieces(state := state_of(value))
+            if rank == 0 or pieces is not state or not _is_replicated(value):
+                states[name] = pieces
+        return states
+
+    def gradients(self) -> dict[str, Any]:
+        gradients: dict[str, Any] = to_pieces(
+            capture_gradients(self._parameters(self.objects), self._watchers.values())
+        )
+        return gradients
 
     def weight_keys(self) -> dict[str, list[str]]:
         """The entries of each state that must be finite. An empty key is the state itself."""
@@ -77,18 +119,43 @@ class Registry:
             for name, value in self.objects.items()
         }
 
-    def extras(self) -> dict[str, Any]:
-        """What state dicts leave out."""
+    def small_states(self) -> dict[str, Any]:
+        """Copies of what the lines of an epoch commonly read, and what is cheap to keep for each of its stretches."""
+        states = {name: state_of(x) for name, x in self.objects.items() if _is_small(x)}
+        states |= {name: settings_of(x) for name, x in self.objects.items() if isinstance(x, Optimizer)}
+        return dict(copy_value(states, "tracked"))
+
+    def restore_small_states(self, states: Mapping[str, Any]) -> None:
+        for name, state in copy_value(states, "tracked").items():
+            value = self.objects.get(name)
+            with contextlib.suppress(CheckpointError, ResumeError):  # The place reports what does not fit.
+                if isinstance(value, Optimizer):
+                    for group, saved in zip(value.param_groups, state["state"]["param_groups"], strict=False):
+                        group.update(saved)
+                elif _is_small(value):
+                    load_state(value, state)
+
+    def unowned_parameters(self) -> list[str]:
+        """The optimizers that train a tensor which no tracked object would save."""
+        optimizers = {name: x for name, x in self.objects.items() if isinstance(x, Optimizer)}
+        if any(not (_is_replicated(x) or _is_small(x) or isinstance(x, torch.Tensor)) for x in self.objects.values()):
+            return []  # An object of the user's own may hold it.
+        owned = set(map(id, self._parameters(set(self.objects) - set(optimizers)).values()))
+        return [name for name in optimizers if not owned.issuperset(map(id, self._parameters([name]).values()))]
+
+    def extras(self, epochs_done: Sequence[int]) -> dict[str, Any]:
+        """What state dicts leave out. `epochs_done` counts the finished iterations of each stage."""
         self.note_settings()
         modules = {name: module for name, value in self.objects.items() if (module := module_of(value)) is not None}
         return {
             "optimizers": {name: type(x).__name__ for name, x in self.objects.items() if isinstance(x, Optimizer)},
             "settings": {name: settings for name, settings in self._settings.items() if settings is not None},
             "modules": {name: _module_extras(module) for name, module in modules.items()},
-            "gradients": capture_gradients(self._parameters(self.objects), self._watchers.values()),
+            "generators": self._generators,
+            "rebuilt": {name: at for name, at in self._epochs.items() if at and at[1] >= epochs_done[at[0]] - 1},
         }
 
-    def _parameters(self, names: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def _parameters(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         """Every parameter of these objects once, under a key that is the same at the next start."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for name in sorted(names):
@@ -105,15 +172,25 @@ class Registry:
         return dict(found.values())
 
     def restore(
-        self, readers: Mapping[str, Callable[[], Any]], extras: Mapping[str, Any], *, use_new_settings: bool
+        self, saved: SavedCheckpoint, extras: Mapping[str, Any], group: Group, *, use_new_settings: bool
     ) -> list[str]:
         """Load each saved state, and return the settings that the script now gives differently."""
-        self._check_names(readers, extras["optimizers"])
+        names = saved.meta["objects"]
+        for name, epoch in extras["rebuilt"].items():
+            if name not in self.objects:
+                self.track(name, Carried(), epoch)
+        self._check_names(names, extras["optimizers"])
         self.note_settings()
         changes: list[str] = []
         changed: set[str] = set()
-        for name, read in readers.items():
-            value, state = self.objects[name], read()
+        is_added = group.rank >= saved.meta["world_size"]
+        for name in names:
+            if is_added and self._generators.get(name) != extras["generators"].get(name):
+                continue  # The script seeds this generator by rank, so a copy of rank 0's would be wrong.
+            value = self.objects[name]
+            # Modules, optimizers and tensors move what they load by themselves, and need no second copy there.
+            moves = _is_replicated(value) or isinstance(value, torch.Tensor)
+            state = saved.read(name, group.rank, layout_of(value), devices=not moves)
             old, new = extras["settings"].get(name), self._settings[name]
             if old is not None and new is not None:
                 known = len(changes)
@@ -132,23 +209,32 @@ class Registry:
                 raise ResumeError(f"Cannot resume with the saved {name!r}: {error}. {_REMEDY}") from error
             if module is not None and module_extras is not None:
                 _restore_buffers(module, module_extras["buffers"])
-        rerun_schedules({name: self.objects[name] for name in readers}, self._settings, changed)
-        restore_gradients(self._parameters(readers), extras["gradients"])
+        if use_new_settings:
+            changes += rerun_schedules({name: self.objects[name] for name in names}, self._settings, changed)
+        restore_gradients(self._parameters(names), saved, group)
         return changes
 
-    def _check_names(self, saved: Mapping[str, Any], optimizers: Mapping[str, str]) -> None:
+    def _check_names(self, saved: Iterable[str], optimizers: Mapping[str, str]) -> None:
         if untracked := [name for name in saved if name not in self.objects]:
             raise ResumeError(
                 f"Cannot resume: the checkpoint holds {untracked}, and the script tracks only {list(self.objects)} "
                 f"by then. Pass them to run.track before the loop. {_REMEDY}"
             )
         for name, kind in optimizers.items():
-            if (now := type(self.objects[name]).__name__) != kind:
+            if (now := type(self.objects[name]).__name__) not in (kind, Carried.__name__):
                 raise ResumeError(f"Cannot resume: {name!r} was saved from {kind}, and is now {now}. {_REMEDY}")
 
     def close(self) -> None:
         while self._watchers:
             self._watchers.popitem()[1].close()
+
+
+def _is_replicated(value: Any) -> bool:
+    return module_of(value) is not None or isinstance(value, Optimizer)
+
+
+def _is_small(value: Any) -> bool:
+    return isinstance(value, (*GENERATORS, LRScheduler, Cycle))
 
 
 def _weights(value: Any) -> dict[str, torch.Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,18 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from steadyloop import config, randomness
-from steadyloop.checkpoint.store import Checkpoint
+from steadyloop.checkpoint import manifest
 from steadyloop.data.cycle import Cycle
 from steadyloop.errors import DamagedCheckpointError, ResumeError
 from steadyloop.folder import history
 from steadyloop.folder.provenance import code_patch, describe_start
 from steadyloop.folder.shelf import ENDING, STAGES_KEPT, SavedCheckpoint
-from steadyloop.folder.writing import RunFolder
-from steadyloop.run.checkpoints import REST, Checkpoints, part_name
+from steadyloop.folder.visibility import wait_until_visible
+from steadyloop.folder.writing import RESTORING, RunFolder
+from steadyloop.run.checkpoints import REST, Checkpoints
 from steadyloop.run.cursor import Cursor
 from steadyloop.run.environment import current_conditions, fixed_conditions
 from steadyloop.run.journal import Journal
 from steadyloop.run.parts import Parts
+from steadyloop.run.registry import Carried
 
 
 @dataclass
@@ -43,9 +44,8 @@ class Resume:
 
     def __init__(self, parts: Parts, checkpoints: Checkpoints, allow_change: Sequence[str], fresh: bool) -> None:
         self._parts, self._checkpoints, self._allow_change = parts, checkpoints, allow_change
-        self._patch = b""
+        self._patch, self._fresh = b"", fresh
         self._restored: Path | None = None
-        self._told: set[str] = set()
         self.feed: Any = None  # the state of the stream that was being read at the place
         self.plan = plan = parts.group.from_main(lambda: self._inspect(fresh), "the start")
         checkpoints.serial = plan.serial
@@ -64,6 +64,10 @@ class Resume:
         parts = self._parts
         folder = parts.folder
         assert folder is not None
+        # Half a restored run must be made whole even to be moved aside.
+        wanted = not fresh or (parts.path / RESTORING).exists()
+        if wanted and folder.record is None and parts.mirror is not None and parts.mirror.restore():
+            folder.reload()
         if fresh and folder.record is not None:
             parts.say(f"Moved the earlier run to {folder.move_aside()}.")
         if not folder.lock.enforced:
@@ -90,7 +94,7 @@ class Resume:
         """With no checkpoint, the run starts from the top. That must not replace a result."""
         if folder.record is None:
             return
-        if any(start.get("checkpoint") or start.get("end", {}).get("checkpoint") for start in folder.record["starts"]):
+        if folder.has_saved:
             raise ResumeError(
                 f"Cannot resume {folder.path}: its checkpoints are gone, and it will not start afresh by itself. "
                 "Restore them from a copy, or pass fresh=True to move this run aside."
@@ -113,19 +117,28 @@ class Resume:
         return [str(change) for change in changes]
 
     def _open(self, path: Path) -> SavedCheckpoint:
-        return SavedCheckpoint.open(path)
-
-    def _read(self, files: Checkpoint, name: str, devices: bool = True) -> Any:
-        own = part_name(name, self._parts.group.rank)
-        return files.read(own if own in files.parts else name, devices=devices)
+        is_main = self._parts.group.rank == 0
+        wait_until_visible([] if is_main else [path / manifest.NAME])
+        saved = SavedCheckpoint.open(path)
+        wait_until_visible(
+            [] if is_main else [path / (manifest.file_stem(part) + manifest.JSON) for part in saved.files.parts]
+        )
+        return saved
 
     def _read_rest(self, saved: SavedCheckpoint) -> dict[str, Any]:
-        return dict(self._read(saved.files, REST))
+        return dict(saved.read(REST, self._parts.group.rank, devices=True))
 
-    def _say_once(self, text: str, level: Any = "info") -> None:
-        if text not in self._told:
-            self._told.add(text)
-            self._parts.say(text, level)
+    @property
+    def is_added_rank(self) -> bool:
+        return bool(self._parts.group.rank >= self._goal.meta["world_size"])
+
+    def horizon(self) -> int | None:
+        """While replaying the lines between two stages: the newest checkpoint that they could see the first time."""
+        cursor = self._parts.cursor
+        if cursor.goal is None or not 0 < len(cursor.stages) < len(cursor.goal.stages) or cursor.outer is not None:
+            return None
+        path = self.plan.stage_ends.get(len(cursor.stages) - 1)
+        return None if path is None else int(path.name.partition("-")[0])
 
     def pass_stage(self, stage: int, *, tentative: bool = False) -> None:
         """Give the lines after a skipped outermost loop the objects as that loop left them.
@@ -141,7 +154,7 @@ class Resume:
             with contextlib.suppress(*([ResumeError] if tentative else [])):
                 self._restore_objects(self._saved if path == self._saved.path else self._open(path))
         except DamagedCheckpointError as error:
-            self._say_once(
+            self._parts.say_once(
                 f"The lines after outermost loop {stage} see other weights than they did the first time, since "
                 f"the checkpoint at its end cannot be used: {error}",
                 "warning",
@@ -151,19 +164,14 @@ class Resume:
 
     def _restore_objects(self, saved: SavedCheckpoint) -> None:
         parts = self._parts
-        # Modules and optimizers move what they load to its device, so a second copy there is not needed.
-        readers = {
-            name: functools.partial(self._read, saved.files, name, not parts.registry.moves_own_state(name))
-            for name in saved.meta["objects"]
-        }
         rest = self._rest if saved is self._goal else self._read_rest(saved)
         config_changed = bool(config.differences(saved.meta["config"], parts.config))
-        changes = parts.registry.restore(readers, rest["extras"], use_new_settings=config_changed)
+        changes = parts.registry.restore(saved, rest["extras"], parts.group, use_new_settings=config_changed)
         self._restored = saved.path
         if changes and config_changed:
-            self._say_once("Using the new settings:\n" + "\n".join(changes))
+            self._parts.say_once("Using the new settings:\n" + "\n".join(changes))
         elif changes:
-            self._say_once(
+            self._parts.say_once(
                 "The script now sets these up differently, but the config is the same, so the checkpoint's values "
                 "stay. To change them, put them in the config and in allow_change.\n" + "\n".join(changes),
                 "warning",
@@ -204,16 +212,16 @@ class Resume:
         self._parts.journal.stretches = self._rest["journal"]
 
     def _restore(self) -> None:
-        parts, meta = self._parts, self._goal.meta
+        parts = self._parts
         # `pass_stage` has just done it for a place after a loop, and an ending means that nothing changed since.
         if self._restored != self._saved.path or self._parts.cursor.outer is not None:
             self._restore_objects(self._saved)
         parts.journal.restore(self._rest["state"])
         self.feed = self._rest["feed"]
-        if parts.group.rank < meta["world_size"]:
-            randomness.set_state(self._rest["random"])
-        else:
+        if self.is_added_rank:
             randomness.seed_all(parts.key("added", parts.cursor.step, parts.group.rank))
+        else:
+            randomness.set_state(self._rest["random"])
 
     def _announce(self, meta: dict[str, Any]) -> None:
         parts = self._parts
@@ -223,6 +231,8 @@ class Resume:
         for value in parts.registry.objects.values():
             if isinstance(value, Cycle) and value.notice:
                 parts.say(value.notice)
+        if carried := [name for name, value in parts.registry.objects.items() if isinstance(value, Carried)]:
+            parts.say(f"{carried} were tracked inside an epoch, and start fresh when the script tracks them again.")
         if new := [name for name in parts.registry.objects if name not in meta["objects"]]:
             parts.say(f"The checkpoint has nothing for {new}, which start fresh.")
         now = current_conditions(parts.conditions)
@@ -234,9 +244,16 @@ class Resume:
 
     def _confirm_finished(self) -> None:
         parts, folder = self._parts, self._parts.folder
+        early = bool(parts.cursor.stages) and parts.cursor.stages[-1].ending != "done"
         parts.say(
-            f"{parts.path} has already finished, at step {parts.cursor.step}. Nothing was trained, and evaluations "
-            "gave their recorded results. To go on, raise the last loop's bound; to start over, pass fresh=True."
+            f"{parts.path} has already finished, at step {parts.cursor.step}. Nothing was trained or logged, and "
+            "evaluations that it had made gave their recorded results. "
+            + (
+                "Its last loop ended early, by break, stop, patience or an exception that the script caught. "
+                if early
+                else "To go on, raise the last loop's bound. "
+            )
+            + "To start over, pass fresh=True."
         )
         if folder is not None and folder.record is not None and folder.record["status"] != "finished":
             folder.end("finished", {"step": parts.cursor.step, "checkpoint": self._saved.path.name})
@@ -251,3 +268,5 @@ class Resume:
         parts.log(f"Started at step {start['step']}: {sys.orig_argv}")
         if lost := folder.cut_back(serial, self.plan.damaged, mark):
             parts.say(f"{history.NAME} lacks {lost} rows that were written before the checkpoint.", "warning")
+        if parts.mirror is not None:
+            parts.mirror.begin(self._fresh)

@@ -15,8 +15,12 @@ from torch import nn
 
 from steadyloop.config import snapshot
 from steadyloop.data.adapt import as_loader
+from steadyloop.data.batches import to_device
 from steadyloop.data.cycle import Cycle
 from steadyloop.data.feed import Feed
+from steadyloop.distributed import parallel
+from steadyloop.distributed.ranks import check_source
+from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import UsageError, whole_number
 from steadyloop.metrics.evaluation import Evaluator, Score
 from steadyloop.metrics.ledger import capture, flatten, resolve, value_of
@@ -27,13 +31,13 @@ from steadyloop.run.session import Session
 from steadyloop.trackers.console import Console
 
 T = TypeVar("T")
-M = TypeVar("M", bound=nn.Module)
 
 
 class Run:
     """A training run that can be killed at any moment, and continues exactly when the script is started again.
 
-    Use it as a context manager. It picks the device, seeds Python, NumPy and torch, and locks the folder.
+    Use it as a context manager. It joins the other processes under torchrun or srun, picks the device, seeds
+    Python, NumPy and torch, and locks the folder.
 
     Args:
         folder: Where the history and the checkpoints go. One folder holds one run.
@@ -48,7 +52,7 @@ class Run:
         fresh: Move an existing run aside and start over.
         deterministic: Use deterministic kernels, which an exact resume on CUDA needs.
         trackers: Reserved; must be empty.
-        mirror: Reserved; must be None.
+        mirror: An fsspec URL that gets a copy of the run, and fills the folder when that is empty.
         progress: Show progress and evaluations. Notices are always shown.
         device: By default a GPU if there is one, else the CPU.
         allow_nonfinite: How many steps may log a NaN or infinite loss, for scripts that skip such updates.
@@ -69,13 +73,15 @@ class Run:
         fresh: bool = False,
         deterministic: bool = False,
         trackers: Sequence[Any] = (),
-        mirror: str | None = None,
+        mirror: str | os.PathLike[str] | None = None,
         progress: bool = True,
         device: torch.device | str | int | None = None,
         allow_nonfinite: int = 0,
     ) -> None:
-        if trackers or mirror:
-            raise UsageError("This version has no trackers and no mirror. Leave them out.")
+        if not isinstance(folder, (str, os.PathLike)):
+            raise UsageError(f"folder is {folder!r}. Pass a path such as 'runs/first'.")
+        if trackers:
+            raise UsageError("This version has no trackers. Leave them out.")
         self._parts = Parts(
             Path(folder).expanduser().absolute(),  # The script may change its directory.
             snapshot(config),
@@ -87,10 +93,11 @@ class Run:
             Console(progress),
         )
         self._options: dict[str, Any] | None = {
-            "allow_change": [allow_change] if isinstance(allow_change, str) else list(allow_change),
+            "allow_change": [allow_change] if isinstance(allow_change, str) else list(allow_change or ()),
             "fresh": fresh,
             "deterministic": deterministic,
             "device": device,
+            "mirror": os.fspath(mirror) if isinstance(mirror, os.PathLike) else mirror,
         }
         self._open: Session | None = None
 
@@ -161,6 +168,12 @@ class Run:
         """A dict that is saved with each checkpoint, for plain values, arrays and tensors."""
         return self._parts.journal.state
 
+    @state.setter
+    def state(self, values: Mapping[Any, Any]) -> None:
+        state, values = self.state, dict(values)  # `run.state |= ...` assigns the same dict.
+        state.clear()
+        state.update(values)
+
     def print(
         self,
         *values: object,
@@ -185,10 +198,33 @@ class Run:
         if self.is_main:
             group.exchange(None, "main_first")
 
-    def parallel(self, model: M, **options: Any) -> M:
-        """The model on `device`."""
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank. All ranks must call it. Tensors arrive on the CPU."""
+        return self._parts.group.exchange(to_device(value, "cpu"), "run.gather")
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value that the `source` rank gave, on every rank. All ranks must call it. Tensors arrive on the CPU."""
+        check_source(source, self.world_size)
+        result: T = self._parts.group.broadcast(to_device(value, "cpu"), f"run.broadcast from rank {source}", source)
+        return result
+
+    def parallel(self, model: nn.Module, *, shard: bool | type | Sequence[type] = False, **options: Any) -> nn.Module:
+        """The model on `device`, under DDP when there are several processes. All ranks must call it.
+
+        With `shard` it is FSDP2 instead: True shards each member of a ModuleList or Sequential by itself, and
+        classes name the blocks to use. `options` go to `DistributedDataParallel` or `fully_shard`. In one
+        process, both are ignored.
+        """
         _ = self._session
-        return model.to(self.device)
+        if self.world_size == 1:
+            on_meta = shard and any(parameter.is_meta for parameter in model.parameters())
+            return model.to_empty(device=self.device) if on_meta else model.to(self.device)
+        if shard:
+            model = parallel.shard(model, self.device, shard, options)
+        else:
+            model = parallel.replicate(without_ddp(model), self.device, options)
+        self._parts.weight.cover(model)
+        return model
 
     def track(self, **objects: Any) -> None:
         """Save these with each checkpoint, and restore them in place when a resume reaches it.
@@ -196,11 +232,14 @@ class Run:
         Takes anything with `state_dict` and `load_state_dict`, tensors, arrays and random generators. Tracking
         a name again replaces it.
         """
-        parts, _ = self._parts, self._session
+        parts, cursor, _ = self._parts, self._parts.cursor, self._session
+        in_epochs = cursor.outer is not None and cursor.outer.kind == "epochs"
+        if parts.watch.checkpoint is None:  # A value from before anything was tracked has no weights to keep.
+            parts.watch.best = None
         for name, value in objects.items():
             if isinstance(value, Cycle):
                 value.attach(parts.key("cycle", name), self.device, self.rank, self.world_size)
-            parts.registry.track(name, value)
+            parts.registry.track(name, value, (len(cursor.stages) - 1, cursor.epoch) if in_epochs else None)
 
     def epochs(self, n: int) -> SizedLoopIterable[int]:
         """Yield the epoch numbers 0 to `n` - 1, or on a resume those that are left."""
@@ -229,8 +268,9 @@ class Run:
         for given in (named,) if values is None else (values, named):
             if type(given) is not dict and not isinstance(given, Mapping):
                 raise UsageError(f"log takes names and values, as in run.log(loss=loss), not a {type(given).__name__}.")
-            parts.ledger.add(given)
-            if parts.watch.name in parts.ledger.open:
+            if parts.weight.value:  # What a rank finds on a stand-in batch does not count.
+                parts.ledger.add(given)
+            if parts.watch.name in parts.ledger.open or not parts.weight.value:
                 self._weigh(session, given)
 
     def _weigh(self, session: Session, values: Mapping[str, Any]) -> None:
@@ -240,8 +280,10 @@ class Run:
         if not cells or watch.name is None:
             return
         resolve([cells])
+        cells = cells if parts.weight.value else {}
         if watch.improves(value_of(session.meeting.hold(f"logging {watch.name!r}", cells)[watch.name])):
-            session.checkpoints.save_weights(best=True)
+            if parts.registry.objects:
+                session.checkpoints.save_weights(best=True)
         elif watch.exhausted and parts.cursor.outer is not None and not session.meeting.stopping:
             parts.say(f"Stopping: {watch.name} has not improved on {watch.best:.6g} for {watch.stale} values.")
             session.meeting.stopping = True
@@ -277,6 +319,10 @@ class Run:
                 in_epochs = parts.cursor.outer is not None and parts.cursor.outer.kind == "epochs"
                 parts.console.evaluation(self.step, self.epoch if in_epochs else None, logged)
             self.log(logged)
+            if parts.watch.name and parts.watch.name.startswith(f"{name}/") and not parts.watch.seen:
+                parts.say_once(
+                    f"The run watches {parts.watch.name!r}, but this evaluation logs {list(logged)}.", "warning"
+                )
         return results
 
     def predict(self, model: Any, loader: Any, fn: Callable[[Any, Any], Any]) -> Any:
@@ -287,7 +333,8 @@ class Run:
         return self._ask("run.predict", lambda evaluator: evaluator.outputs(model, loader, fn))
 
     def _ask(self, question: str, visit: Callable[[Evaluator], T]) -> T:
-        parts, _ = self._parts, self._session
+        parts = self._parts
+        self._session.loops.settle_after_break()
 
         def compute(repeat: int) -> T:
             key = parts.key(question, *parts.cursor.stretch, self.step, repeat)
@@ -299,13 +346,21 @@ class Run:
         """Take a checkpoint at the end of this iteration. A named one is never rotated. All ranks must call it."""
         if name is not None and (not isinstance(name, str) or name in ("", "last", "best")):
             raise UsageError(f"{name!r} cannot name a checkpoint. Pass text other than 'last' and 'best', or nothing.")
-        meeting = self._session.meeting
-        if not self.replaying:
-            self._parts.policy.ask(name)
-            meeting.hurry()
+        session = self._session
+        if self.replaying:
+            return
+        session.loops.settle_after_break()
+        self._parts.policy.ask(name)
+        session.meeting.hurry()
+        if name is not None and self._parts.cursor.outer is None:  # There is no iteration to finish.
+            session.meeting.hold(f"run.save({name!r})")
+            session.checkpoints.save_weights()
 
     def stop(self) -> None:
-        """End the outermost loop, on all ranks, after this iteration. The rest of the epoch's lines still run."""
+        """End the outermost loop, on all ranks, after this iteration. The rest of the epoch's lines still run.
+
+        If only some ranks call it, the loop ends within about a second, at a step that depends on the clock.
+        """
         meeting = self._session.meeting
         if self.replaying:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 
 from steadyloop.checkpoint import store
+from steadyloop.checkpoint.shards import local
 from steadyloop.checkpoint.snapshot import Snapshot
 from steadyloop.distributed.group import Group
-from steadyloop.errors import NonFiniteError
+from steadyloop.errors import DamagedCheckpointError, NonFiniteError
 from steadyloop.folder.shelf import ENDING, Shelf
+from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RunFolder, writing_to
 from steadyloop.run.registry import is_finite
 
@@ -32,7 +35,10 @@ class Save:
 class Saver:
     """Runs saves. An error in one is raised on the training thread, by the next `check` or `wait`."""
 
-    def __init__(self, path: Path, folder: RunFolder | None, group: Group, keep: int) -> None:
+    def __init__(
+        self, path: Path, folder: RunFolder | None, group: Group, keep: int, committed: Callable[[], None]
+    ) -> None:
+        self._committed = committed
         self.last: Path | None = None  # the newest checkpoint to resume from
         self._shelf, self._folder, self._group, self._keep = Shelf(path), folder, group, keep
         self._done = threading.Event()
@@ -50,8 +56,8 @@ class Saver:
         threading.Thread(target=self._run, args=(save, done), name="steadyloop-save", daemon=True).start()
         self._done = done
 
-    def join(self) -> None:
-        self._done.wait()
+    def join(self, timeout: float | None = None) -> None:
+        self._done.wait(timeout)
 
     def wait(self) -> None:
         self.join()
@@ -99,16 +105,19 @@ class Saver:
         for part, keys in save.weights.items():
             state = save.objects.value(part) if keys else {}
             for key in keys:
-                weight = state.get(key) if key else state
+                weight = local(state.get(key) if key else state)
                 if isinstance(weight, torch.Tensor) and not is_finite(weight):
                     raise NonFiniteError(
                         f"{part}{'.' if key else ''}{key} holds NaN or infinite values at step {save.meta['step']}, "
                         "so it was not saved, and the last good checkpoint is kept. Lower the learning rate, clip "
                         "the gradients, or check the data."
                     )
-        if save.unless_same_as is None or not save.unless_same_as.exists():
+        if save.unless_same_as is None:
             return False
-        base = store.Checkpoint.open(save.unless_same_as)
+        try:
+            base = store.Checkpoint.open(save.unless_same_as)
+        except DamagedCheckpointError:  # or not yet visible on this machine
+            return False
         return base.meta["objects"] == save.meta["objects"] and all(
             part in base.parts and base.digest(part) == save.objects.digest(part) for part in save.objects.parts
         )
@@ -117,8 +126,13 @@ class Saver:
         folder = self._folder
         assert folder is not None
         folder.lock.check()
+        if self._group.world_size > 1:
+            wait_until_visible(staging / name for entry in entries.values() for name in entry["files"])
         with writing_to(folder.path):
             if folder.history is not None:
                 folder.history.sync()  # The checkpoint counts on the rows before it.
             store.commit(staging, target, entries, meta, before_rename=folder.lock.check)
+        if "place" in meta:
+            folder.note_save()
         self._shelf.rotate(self._keep)
+        self._committed()

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 
 import torch
 
 from steadyloop import randomness
-from steadyloop.errors import ResumeError, SteadyloopError, Stopped
-from steadyloop.folder import pending
+from steadyloop.distributed import launch, ranks, slurm
+from steadyloop.distributed.job import DistributedJob, Job
+from steadyloop.errors import RequeueError, SteadyloopError, Stopped, UsageError
+from steadyloop.folder import lock, pending
+from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RunFolder
 from steadyloop.run.checkpoints import Checkpoints
 from steadyloop.run.environment import deterministic_kernels, pick_device
@@ -28,6 +33,7 @@ _COLD_NOTE = (
     "already run were skipped, so the local variables that they set or added to do not exist. Keep such values "
     "in run.state, use run.mean for averages, or guard these lines with `if not run.replaying`."
 )
+_SAVE_SECONDS_AFTER_A_FAILURE = 3.0  # The other ranks may never finish their part.
 
 
 class Session:
@@ -41,6 +47,7 @@ class Session:
         fresh: bool,
         deterministic: bool,
         device: torch.device | str | int | None,
+        mirror: str | None,
     ) -> None:
         self._parts = parts
         self._leaving = False
@@ -48,29 +55,87 @@ class Session:
         with contextlib.ExitStack() as stack:
             if deterministic:
                 stack.enter_context(deterministic_kernels())
-            parts.device = pick_device(device)
-            stack.callback(parts.console.close)
-            stack.callback(parts.registry.close)
-            parts.group.from_main(lambda: self._claim_folder(stack), "the start")
-            self.saver = Saver(parts.path, parts.folder, parts.group, parts.keep)
-            self.checkpoints = Checkpoints(parts, self.saver)
-            stack.callback(self.checkpoints.close)
-            resume = Resume(parts, self.checkpoints, allow_change, fresh)
-            self.meeting = Meeting(parts, self.saver, self._signals)
-            self.loops = Loops(parts, self.meeting, self.checkpoints, resume, self._signals)
-            stack.callback(self.loops.close_feed)
-            pending.announce(parts.path, self.saver.join)
-            stack.callback(pending.withdraw, parts.path)
             stack.callback(self._signals.restore)
-            self._signals.install()
-            randomness.seed_all(parts.seed)
+            self._join(device)
+            stack.callback(self._job.close)
+            try:
+                # An automatic restart repeats the command, and must not discard what the first attempt did.
+                self._open(stack, allow_change, fresh and not launch.restarted(), mirror)
+            except BaseException as error:
+                self._job.fail(_describe(error))
+                raise
             self._cleanup = stack.pop_all()
 
-    def _claim_folder(self, stack: contextlib.ExitStack) -> None:
-        self._parts.folder = RunFolder(self._parts.path)
-        stack.callback(self._parts.folder.close)
+    def _join(self, device: torch.device | str | int | None) -> None:
+        parts, launched = self._parts, launch.detect()
+        if ranks.is_initialized() and ranks.world_size() == 1:
+            launched = None
+        parts.device = pick_device(device, launched.local_rank if launched else None)
+        self._job = DistributedJob(launched, parts.device) if launched or ranks.world_size() > 1 else Job()
+        parts.group = self._job.group
+        self._job.watch(self._has_passed, self._on_failure_elsewhere)
+
+    def _open(self, stack: contextlib.ExitStack, allow_change: Sequence[str], fresh: bool, mirror: str | None) -> None:
+        parts = self._parts
+        stack.callback(parts.console.close)
+        stack.callback(parts.registry.close)
+        self._agree_on_arguments()
+        parts.group.from_main(lambda: self._claim_folder(stack, mirror), "the start")
+        wait_until_visible([parts.path / lock.NAME])
+        committed = parts.mirror.sync if parts.mirror else lambda: None
+        self.saver = Saver(parts.path, parts.folder, self._job.saving_group, parts.keep, committed)
+        self.checkpoints = Checkpoints(parts, self.saver)
+        stack.callback(self.checkpoints.close)
+        resume = Resume(parts, self.checkpoints, allow_change, fresh)
+        self.meeting = Meeting(parts, self.saver, self._signals)
+        self.loops = Loops(parts, self.meeting, self.checkpoints, resume, self._signals)
+        stack.callback(self.loops.close_feed)
+        pending.announce(parts.path, functools.partial(self._prepare_reading, resume, threading.current_thread()))
+        stack.callback(pending.withdraw, parts.path)
+        self._signals.install()
+        randomness.seed_all(parts.seed)
+
+    def _agree_on_arguments(self) -> None:
+        """Rank 0's folder and config count, since the others' may hold a time stamp or a local rank."""
+        parts = self._parts
+        shared = {"seed": parts.seed, "save_every": parts.policy.every_steps, "the watched name": parts.watch.name}
+        for rank, theirs in enumerate(everyone := parts.group.exchange(shared, "the start")):
+            if differing := [name for name in shared if theirs[name] != everyone[0][name]]:
+                raise UsageError(
+                    f"{differing[0]} is {everyone[0][differing[0]]!r} on rank 0 and {theirs[differing[0]]!r} on rank "
+                    f"{rank}. Give Run the same arguments on all ranks; inside its loops each rank draws differently."
+                )
+        parts.path, parts.config = parts.group.broadcast((parts.path, parts.config), "the start")
+
+    def _claim_folder(self, stack: contextlib.ExitStack, mirror: str | None) -> None:
+        parts = self._parts
+        if mirror is not None:
+            from steadyloop.folder.mirror import Mirror
+
+            parts.mirror = Mirror(mirror, parts.path, parts.say)
+        parts.folder = RunFolder(parts.path)
+        stack.callback(parts.folder.close)
+        stack.callback(self._close_mirror, wait=False)
+
+    def _close_mirror(self, wait: bool) -> None:
+        mirror, self._parts.mirror = self._parts.mirror, None
+        if mirror is not None:
+            mirror.close(wait)
+
+    def _prepare_reading(self, resume: Resume, owner: threading.Thread) -> int | None:
+        if threading.current_thread() is owner and self._parts.group.world_size == 1:  # One rank may read alone.
+            self.loops.settle_after_break()
+        self.saver.join()
+        return resume.horizon()
+
+    def _has_passed(self, step: int) -> bool:
+        cursor = self._parts.cursor
+        loop = cursor.inner or cursor.outer
+        return cursor.step > step or (cursor.step == step and bool(loop and loop.kind != "epochs" and loop.running))
 
     def _defer(self) -> bool:
+        if self._parts.group.world_size > 1:  # The request travels with the next meeting.
+            return True
         if self.loops.unsaved:
             self.meeting.hurry()
         elif not self._leaving:
@@ -90,60 +155,100 @@ class Session:
                 return
             try:
                 self.loops.finish()
+                self._finish()
             except BaseException as failure:
                 self._abort(failure)
                 raise
-            self._finish()
-        # The run is complete, but the process was still told to end, and may have more runs ahead of it.
-        if number := self.meeting.signal or self._signals.received:
+            # The run is complete, but the process was still told to end, and may have more runs ahead of it.
+            number = next(filter(None, self._parts.group.exchange(self._signals.received, "the end")), None)
+            self._requeue(number)
+        if number:
             raise exception_for(number)
 
     def _finish(self) -> None:
         parts = self._parts
-        if parts.cursor.replaying:
-            return
-        if parts.watch.name is not None and not parts.watch.seen:
-            parts.say(
-                f"{parts.watch.name!r} was never logged, so there is no best checkpoint. "
-                f"The logged names are {sorted(parts.ledger.means)}.",
-                "warning",
-            )
-        parts.log(f"Finished at step {parts.cursor.step}.")
-        self._record("finished")
+        if not parts.cursor.replaying:
+            if parts.watch.name is not None and not parts.watch.seen:
+                parts.say(
+                    f"{parts.watch.name!r} was never logged, so there is no best checkpoint. "
+                    f"The logged names are {sorted(parts.ledger.means)}.",
+                    "warning",
+                )
+            parts.log(f"Finished at step {parts.cursor.step}.")
+            self._record("finished")
+        self._close_mirror(wait=True)
 
     def _abort(self, error: BaseException) -> None:
         """Leave without a new checkpoint, and without hiding `error` behind another."""
-        parts, failed = self._parts, isinstance(error, Exception)
+        parts = self._parts
+        alone, by_signal = parts.group.world_size == 1, isinstance(error, (KeyboardInterrupt, Stopped))
+        together = by_signal and self.meeting.signal is not None and not self._signals.insisted
         self.loops.halt = self.loops.halt or error
         parts.console.close()
-        if failed and self.loops.cold and not isinstance(error, (ResumeError, SteadyloopError)):
-            if sys.version_info >= (3, 11):
-                error.add_note(_COLD_NOTE)
-            else:
-                parts.console.say(_COLD_NOTE, "error")
-        if parts.cursor.replaying:
-            return
-        with contextlib.suppress(Exception):
-            if parts.group.world_size == 1:
-                self.meeting.write(parts.ledger.absorb([parts.ledger.drain()]))
-        if not self._signals.insisted:
-            self.saver.join()
+        if isinstance(error, Exception) and self.loops.cold and not isinstance(error, SteadyloopError):
+            self._add_note(error, _COLD_NOTE)
+        first_cause = None if together else self._job.fail(_describe(error))
+        if first_cause is not None and str(error) not in first_cause:
+            self._add_note(error, f"The first cause was elsewhere. {first_cause}")
+        if not parts.cursor.replaying:
+            with contextlib.suppress(Exception):
+                if alone:
+                    self.meeting.write(parts.ledger.absorb([parts.ledger.drain()]))
+            if not self._signals.insisted:
+                self.saver.join(None if alone or together else _SAVE_SECONDS_AFTER_A_FAILURE)
+            self._record_abort(error, first_cause)
+        self._close_mirror(wait=(alone or together) and not self._signals.insisted)
+        if by_signal and (alone or together):
+            self._requeue(self.meeting.signal or self._signals.received)
+
+    def _record_abort(self, error: BaseException, first_cause: str | None) -> None:
+        parts = self._parts
         try:
             self.saver.check()
         except Exception as unsaved:
-            if unsaved is not error:
+            if unsaved is not error and first_cause is None:
                 parts.say(f"The last save failed: {unsaved}", "error")
-        details = {}
-        if failed:
-            parts.log("".join(traceback.format_exception(error)).rstrip())
-            details["error"] = f"{type(error).__name__}: {error}"[:2000]
-        else:
-            where = "from the top" if self.saver.last is None else f"from {self.saver.last.name}"
-            parts.say(f"Stopped at step {parts.cursor.step}. The same command continues {where}.")
+        if first_cause is not None or isinstance(error, Exception):
+            self._record_failure(first_cause or _describe(error))
+            return
+        where = "from the top" if self.saver.last is None else f"from {self.saver.last.name}"
+        parts.say(f"Stopped at step {parts.cursor.step}. The same command continues {where}.")
         with contextlib.suppress(SteadyloopError):
-            self._record("failed" if failed else "stopped", **details)
+            self._record("stopped")
+
+    def _on_failure_elsewhere(self, cause: str) -> None:
+        """Runs on the watchdog's thread, which then ends the process."""
+        parts = self._parts
+        parts.console.close()
+        parts.console.say(f"Ending rank {parts.group.rank}. {cause}", "error")
+        if parts.folder is not None and parts.folder.history is not None:
+            self._record_failure(cause)
+
+    def _record_failure(self, text: str) -> None:
+        self._parts.log(text)
+        with contextlib.suppress(SteadyloopError):
+            self._record("failed", error=text[-2000:])
 
     def _record(self, status: str, **details: str) -> None:
         parts, last = self._parts, self.saver.last
         if parts.folder is not None:
             parts.folder.end(status, {"step": parts.cursor.step, "checkpoint": last and last.name, **details})
+
+    def _requeue(self, number: int | None) -> None:
+        """SLURM announces a time limit with SIGUSR1. SIGTERM may be from scancel, and pre-emption requeues itself."""
+        if number is not None and number == getattr(signal, "SIGUSR1", None) and self._parts.group.rank == 0:
+            try:
+                if message := slurm.requeue():
+                    self._parts.say(message)
+            except RequeueError as error:
+                self._parts.say(str(error), "error")
+
+    def _add_note(self, error: BaseException, note: str) -> None:
+        if sys.version_info >= (3, 11) and isinstance(error, Exception):
+            error.add_note(note)
+        else:
+            self._parts.console.say(note, "error")
+
+
+def _describe(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()

@@ -34,6 +34,18 @@ def settings_of(value: Any) -> dict[str, Any] | None:
     return dict(copy_value(settings, "settings"))
 
 
+def adopt_edits(settings: dict[str, Any], before: dict[str, Any], optimizer: Optimizer) -> None:
+    """Count as settings the values that the script has assigned to an optimizer's groups since `before`."""
+    groups = zip(
+        settings["state"]["param_groups"], before["state"]["param_groups"], optimizer.param_groups, strict=False
+    )
+    for kept, was, now in groups:
+        for key in was:
+            is_scheduled = key == "lr" and "initial_lr" in now
+            if not is_scheduled and key in now and not _equal(was[key], now[key]):
+                kept[key] = copy_value(now[key], key)
+
+
 def override(saved: Any, old: Any, new: Any, path: str, changes: list[str]) -> Any:
     """A saved state with each setting replaced that differs between the `old` and the `new` set-up."""
     if all(isinstance(x, dict) for x in (saved, old, new)) and all(isinstance(key, str) for key in new):
@@ -71,19 +83,23 @@ def _equal(one: Any, other: Any) -> bool:
     return bool(one is other or repr(one) == repr(other) or (isinstance(one, (int, float)) and one == other))
 
 
-def rerun_schedules(objects: Mapping[str, Any], settings: Mapping[str, Any], changed: set[str]) -> None:
-    """Step the changed schedules from their new beginning to where they were.
+def rerun_schedules(objects: Mapping[str, Any], settings: Mapping[str, Any], changed: set[str]) -> list[str]:
+    """Step the changed schedules from their new beginning to where they were, and tell the rates that follow.
 
     Most of torch's schedulers compute each rate from the one before, so a new setting alone is not enough:
     a cosine schedule that has reached zero would stay there however far `T_max` grows.
     """
+    results = []
     schedulers = {name: value for name, value in objects.items() if isinstance(value, LRScheduler)}
     for optimizer in {id(value.optimizer): value.optimizer for value in schedulers.values()}.values():
         own = {name: value for name, value in schedulers.items() if value.optimizer is optimizer}
         touched = any(name in own or objects[name] is optimizer for name in changed)
+        # A change to what a LambdaLR's function closes over shows in no state.
+        touched = touched or any(_has_lambda(value.state_dict()) for value in own.values())
         # A plateau schedule depends on past metrics, so it keeps its rescaled rate.
         if not touched or any(isinstance(value, ReduceLROnPlateau) for value in own.values()):
             continue
+        before = [float(group["lr"]) for group in optimizer.param_groups]
         counts = {name: _position(own[name].state_dict()) - _position(settings[name]["state"]) for name in own}
         for name, scheduler in own.items():
             scheduler.load_state_dict(copy_value(settings[name]["state"], name))
@@ -95,6 +111,13 @@ def rerun_schedules(objects: Mapping[str, Any], settings: Mapping[str, Any], cha
                 for name, scheduler in own.items():
                     if index < counts[name]:
                         scheduler.step()
+        if (after := [float(group["lr"]) for group in optimizer.param_groups]) != before:
+            results.append(f"{', '.join(own)}: the rate at this step is now {', '.join(f'{x:.6g}' for x in after)}")
+    return results
+
+
+def _has_lambda(state: Mapping[str, Any]) -> bool:
+    return "lr_lambdas" in state or any(map(_has_lambda, state.get("_schedulers", ())))
 
 
 def _position(state: Mapping[str, Any]) -> int:

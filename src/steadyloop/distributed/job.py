@@ -1,0 +1,148 @@
+"""Join the other processes of a job through torch.distributed, and leave them again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from steadyloop.distributed.group import Group
+from steadyloop.distributed.launch import Launch
+from steadyloop.distributed.watchdog import Watchdog
+from steadyloop.errors import RankError
+
+T = TypeVar("T")
+
+JOIN_TIMEOUT = timedelta(minutes=15)
+# Slowness is not failure. The watchdog finds the ranks that will never come.
+PATIENCE = timedelta(days=7)
+
+_jobs = itertools.count()  # Runs may follow each other in one process, and each needs keys of its own.
+
+
+class GlooGroup(Group):
+    """Exchanges on a gloo group of our own, which never wait for a device or cross the script's collectives."""
+
+    def __init__(self) -> None:
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.handle = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.watchdog: Watchdog | None = None
+
+    def exchange(self, value: T, purpose: str) -> list[T]:
+        gathered: list[Any] = [None] * self.world_size
+        with self.watchdog.meeting(purpose) if self.watchdog else contextlib.nullcontext():
+            dist.all_gather_object(gathered, (purpose, value), group=self.handle)
+        for rank, (theirs, _) in enumerate(gathered):
+            if theirs != gathered[0][0]:
+                raise RankError(
+                    f"The ranks took different paths: rank 0 is at {gathered[0][0]}, and rank {rank} at {theirs}. "
+                    "All ranks must call evaluate, predict, save and mean, log the watched name, and break, together."
+                )
+        return [value for _, value in gathered]
+
+    def broadcast(self, value: T, purpose: str, source: int = 0) -> T:
+        self.exchange(None, purpose)
+        box = [value]
+        dist.broadcast_object_list(box, src=source, group=self.handle)
+        return box[0]
+
+    def unanimous(self, step: int) -> bool:
+        assert self.watchdog is not None
+        return self.watchdog.unanimous(step)
+
+
+class Job:
+    """This process alone."""
+
+    def __init__(self) -> None:
+        self.group = self.saving_group = Group()
+
+    def watch(self, has_passed: Callable[[int], bool], on_failure: Callable[[str], None]) -> None:
+        """Begin to watch the other ranks. See `Watchdog`."""
+
+    def fail(self, text: str) -> str | None:
+        """Tell the other ranks to end, and return the first cause if that was on another rank."""
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+class DistributedJob(Job):
+    """Several processes. A process group that the script has started is used, and left open."""
+
+    def __init__(self, launch: Launch | None, device: torch.device) -> None:
+        prefix = f"steadyloop/{launch.attempt if launch else ''}/{next(_jobs)}"
+        self._owns_default_group = not dist.is_initialized()
+        if self._owns_default_group:
+            assert launch is not None
+            self._store = _join(launch, prefix, device)
+        else:
+            self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._failed = False
+        # The background writer has a group of its own, since two threads cannot share one.
+        self._groups = GlooGroup(), GlooGroup()
+        self.group, self.saving_group = self._groups
+        self._watchdog = self._groups[0].watchdog = Watchdog(self._store, self.group.rank, self.group.world_size)
+
+    def watch(self, has_passed: Callable[[int], bool], on_failure: Callable[[str], None]) -> None:
+        self._watchdog.start(has_passed, on_failure)
+
+    def fail(self, text: str) -> str | None:
+        self._failed = True
+        return self._watchdog.fail(text)
+
+    def close(self) -> None:
+        self._watchdog.stop()
+        if self._failed:
+            self._failed = not self._watchdog.leave()
+        else:
+            # Nobody goes until rank 0 has recorded the end, since a launcher kills the rest when the first exits.
+            self.group.exchange(None, "the end of the run")
+        if self._failed:  # Destroying a group would wait for collectives that never complete.
+            return
+        for group in self._groups:
+            dist.destroy_process_group(group.handle)
+        if self._owns_default_group:
+            dist.destroy_process_group()
+
+
+@functools.cache
+def _rendezvous(launch: Launch) -> dist.Store:
+    """torchrun's store, or else one that rank 0 serves for as long as it lives."""
+    host = f"[{launch.address}]" if ":" in launch.address else launch.address
+    url = f"tcp://{host}:{launch.port}"
+    store: dist.Store = next(dist.rendezvous(url, launch.rank, launch.world_size, timeout=JOIN_TIMEOUT))[0]
+    return store
+
+
+def _join(launch: Launch, prefix: str, device: torch.device) -> dist.Store:
+    hook, is_first = sys.excepthook, not _rendezvous.cache_info().currsize
+    try:
+        # torchrun's store outlives a restart. Without the prefix, ranks would read their predecessors' addresses.
+        store = dist.PrefixStore(prefix, _rendezvous(launch))
+        store.set(f"joined/{launch.rank}", "")
+        store.wait([f"joined/{rank}" for rank in range(launch.world_size)], JOIN_TIMEOUT)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo",
+            store=dist.PrefixStore("group", store),
+            rank=launch.rank,
+            world_size=launch.world_size,
+            timeout=PATIENCE,
+        )
+    except RuntimeError as error:
+        raise RankError(
+            f"Rank {launch.rank} of {launch.world_size} could not join the others at {launch.address}:{launch.port}: "
+            f"{error}\nCheck that every process has started and can reach that address, or set MASTER_ADDR and "
+            "MASTER_PORT."
+        ) from error
+    if not is_first:
+        sys.excepthook = hook  # torch wraps it at each start, which would repeat "[rank0]:" before every line.
+    return store

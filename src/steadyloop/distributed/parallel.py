@@ -1,0 +1,180 @@
+"""Spread a model over the ranks with DDP or FSDP2, so that its gradients are those of one process."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from steadyloop.distributed.wrappers import unwrap
+from steadyloop.errors import UsageError
+
+_weights: weakref.WeakKeyDictionary[nn.Module, RankWeight] = weakref.WeakKeyDictionary()
+
+
+class RankWeight:
+    """Scales this rank's gradients by its share of the batch, before the ranks' are averaged.
+
+    That happens as each gradient is accumulated. Unlike a communication hook it is right under `no_sync`, works
+    with FSDP2, leaves that hook to the user, and costs DDP nothing while the batches split evenly.
+    """
+
+    def __init__(self) -> None:
+        self.value = 1.0  # 0 for a stand-in batch
+        self._factor = 1.0
+        self._replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._hooks: list[RemovableHandle] = []
+        self._hooked: dict[int, Any] = {}  # keeps the nodes alive
+
+    def set(self, value: float) -> None:
+        self.value = value
+        self._apply(value)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For code that weights its loss by itself."""
+        self._apply(1.0)
+        try:
+            yield
+        finally:
+            self._apply(self.value)
+
+    def _apply(self, factor: float) -> None:
+        self._factor = factor
+        if factor == 1:
+            while self._hooks:
+                self._hooks.pop().remove()
+            self._hooked.clear()
+        elif not self._hooks:
+            for replica in self._replicas:
+                self._hook(replica)
+
+    def _hook(self, module: nn.Module, *_: Any) -> None:
+        for parameter in module.parameters() if self._factor != 1 else ():
+            if parameter.requires_grad and id(parameter) not in self._hooked and not is_sharded(parameter):
+                # On the node and not the tensor, whose hooks would also change what autograd.grad returns.
+                with torch.enable_grad():
+                    node = torch.autograd.graph.get_gradient_edge(parameter).node
+                self._hooked[id(parameter)] = node
+                self._hooks.append(node.register_prehook(self._scale))
+
+    def _scale(self, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
+        factor = self._factor
+        return tuple(x if x is None else x * factor if factor else torch.zeros_like(x) for x in gradients)
+
+    def cover(self, model: nn.Module) -> None:
+        _weights[unwrap(model)] = self
+        if isinstance(model, DistributedDataParallel):
+            self._replicas.add(model)
+            self._hook(model)
+        for module in sharded_modules(model):
+            module.register_forward_pre_hook(self._hook)  # Its whole parameters exist only during a pass.
+
+
+def weight_of(model: nn.Module) -> RankWeight | None:
+    """The weight that a run applies to this model's gradients, if one does."""
+    return _weights.get(unwrap(model))
+
+
+def is_sharded(value: object) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)  # Importing it takes long.
+    return kind is not None and isinstance(value, kind)
+
+
+def sharded_modules(model: nn.Module) -> list[Any]:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return [module for module in model.modules() if kind is not None and isinstance(module, kind)]
+
+
+def replicate(model: nn.Module, device: torch.device, options: dict[str, Any]) -> nn.Module:
+    """The model under DDP, unless it has nothing to train."""
+    model = model.to(device)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return model
+    ddp = DistributedDataParallel(model, **{"device_ids": [device] if device.type == "cuda" else None, **options})
+    if not (ddp.find_unused_parameters or ddp.static_graph):
+        _settle_buckets(ddp)
+    return ddp
+
+
+class _Probe(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *_: Any) -> Any:
+        tables = (nn.Embedding, nn.EmbeddingBag)
+        sparse = {id(layer.weight) for layer in self.modules() if isinstance(layer, tables) and layer.sparse}
+        return sum(
+            (torch.embedding(x, x.new_zeros(1, dtype=torch.long), sparse=True) if id(x) in sparse else x).sum().real
+            for x in self.parameters()
+            if x.requires_grad
+        )
+
+
+def _settle_buckets(ddp: DistributedDataParallel) -> None:
+    """Run a backward pass without data.
+
+    DDP regroups its gradients after its first pass, which changes the order of their summation. This way the
+    first real step of a resumed run sums like any other.
+    """
+    model, gradients = ddp.module, [(parameter, parameter.grad) for parameter in ddp.parameters()]
+    ddp.module = _Probe(model)
+    try:
+        ddp.zero_grad()
+        with torch.enable_grad():
+            ddp(0).backward()
+    finally:
+        ddp.module = model
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+def shard(model: nn.Module, device: torch.device, blocks: Any, options: dict[str, Any]) -> nn.Module:
+    """The model under FSDP2. Each block is gathered by itself, and so is what is left."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    kinds = blocks if isinstance(blocks, (tuple, list)) else [blocks]
+    if blocks is not True and not all(isinstance(kind, type) for kind in kinds):
+        raise UsageError(f"shard takes True, or the class or classes of the model's blocks, not {blocks!r}.")
+    tensors = list(itertools.chain(model.parameters(), model.buffers()))
+    on_meta = any(tensor.is_meta for tensor in tensors)
+    for tensor in [] if on_meta else tensors:  # As DDP does, and FSDP does not.
+        copy = tensor.detach().to(device).contiguous()
+        dist.broadcast(copy, src=0)
+        tensor.detach().copy_(copy)
+    options = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),)), **options}
+    chosen = _blocks_of(model) if blocks is True else (x for x in model.modules() if isinstance(x, tuple(kinds)))
+    for block in reversed([block for block in chosen if block is not model]):
+        fully_shard(block, **options)
+    fully_shard(model, **options)
+    return model.to_empty(device=device) if on_meta else model
+
+
+def _blocks_of(model: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of ModuleLists and Sequentials that can be called and share no parameter."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            listed = isinstance(module, (nn.ModuleList, nn.Sequential)) and type(child).forward is not nn.Module.forward
+            if listed and (own := uses(child)) and all(everywhere[key] == count for key, count in own.items()):
+                yield child
+            else:
+                yield from search(child)
+
+    everywhere = uses(model)
+    return search(model)
