@@ -44,7 +44,7 @@ def jobs(tmp_path_factory):
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_evaluation_counts_each_sample_once_also_when_a_rank_gets_none(jobs, count):
     for result in jobs[count].results("evaluation"):
-        assert result["means"] == [2.0, 2.0, 2.0]
+        assert result["means"] == pytest.approx([2.0, 2.0, 2.0])  # A batch's own mean is in float32.
         assert result["predicted"] == [[11, 1, 1, 1, 1]] * 3
         assert result["single"] == 10
 

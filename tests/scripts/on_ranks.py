@@ -98,7 +98,7 @@ def evaluation(folder):
     values = torch.tensor([10.0, 0, 0, 0, 0])
 
     def score(model, x):
-        return {"mean": x.mean(), "count": sl.Mean(len(x), 1 / 5 * len(x)), "each": x}
+        return {"mean": x.mean()}
 
     with open_run(folder) as run:
         sampler = DistributedSampler(values, num_replicas=run.world_size, rank=run.rank)

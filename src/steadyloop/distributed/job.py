@@ -6,6 +6,8 @@ import contextlib
 import functools
 import itertools
 import sys
+import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -110,6 +112,7 @@ class DistributedJob(Job):
             return
         for group in self._groups:
             dist.destroy_process_group(group.handle)
+            del group.handle  # Joins its threads, which would abort the process if they outlived the interpreter.
         if self._owns_default_group:
             dist.destroy_process_group()
 
@@ -123,13 +126,35 @@ def _rendezvous(launch: Launch) -> dist.Store:
     return store
 
 
+def _meet(shared: dist.Store, prefix: str, launch: Launch) -> dist.Store:
+    """A part of the store that all ranks have found, and that no earlier attempt has used.
+
+    torchrun's store outlives a restart, and ranks would read their predecessors' addresses from it. The restart
+    count in `prefix` is not enough, since nodes count only their own failures. So each rank asks rank 0 for the
+    name of the part, under a word that nobody has used before.
+    """
+    lobby, name = dist.PrefixStore(prefix, shared), uuid.uuid4().hex
+    if launch.rank:
+        lobby.set(f"asks/{launch.rank}", name)
+        lobby.wait([name], JOIN_TIMEOUT)
+        name = lobby.get(name).decode()
+        lobby.set(f"{name}/joined/{launch.rank}", "")
+    else:
+        deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
+        absent = list(range(1, launch.world_size))
+        while absent := [rank for rank in absent if not lobby.check([f"{name}/joined/{rank}"])]:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"ranks {absent} did not come within {JOIN_TIMEOUT}")
+            for key in filter(lambda key: lobby.check([key]), (f"asks/{rank}" for rank in absent)):
+                lobby.set(lobby.get(key).decode(), name)
+            time.sleep(0.01)
+    return dist.PrefixStore(name, lobby)
+
+
 def _join(launch: Launch, prefix: str, device: torch.device) -> dist.Store:
     hook, is_first = sys.excepthook, not _rendezvous.cache_info().currsize
     try:
-        # torchrun's store outlives a restart. Without the prefix, ranks would read their predecessors' addresses.
-        store = dist.PrefixStore(prefix, _rendezvous(launch))
-        store.set(f"joined/{launch.rank}", "")
-        store.wait([f"joined/{rank}" for rank in range(launch.world_size)], JOIN_TIMEOUT)
+        store = _meet(_rendezvous(launch), prefix, launch)
         dist.init_process_group(
             "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo",
             store=dist.PrefixStore("group", store),

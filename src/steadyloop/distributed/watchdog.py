@@ -55,6 +55,7 @@ class Watchdog:
         self._collectives_at_meeting = _collectives_started()
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
+        self._cause: str | None = None
         self._since: dict[str, tuple[Any, float]] = {}
         try:
             self._silence = float(os.environ.get(SILENCE_VARIABLE, SILENCE_SECONDS))
@@ -100,6 +101,8 @@ class Watchdog:
     def fail(self, text: str) -> str | None:
         """Post this rank's failure, and return the first one if that was another."""
         self.stop()
+        if self._cause is not None:
+            return self._cause
         own = f"Rank {self._rank} failed:\n{text}"
         try:
             # A dead neighbour shows here first as a broken connection, which is not the cause.
@@ -108,22 +111,23 @@ class Watchdog:
             return self._find_death()
         return None if first == own else first
 
-    def leave(self) -> bool:
+    def leave(self, how: str = "left") -> bool:
         """After a failure, give the other ranks time to report it. Returns whether all got here by themselves."""
-        deadline = time.monotonic() + LEAVE_SECONDS
-        with contextlib.suppress(RuntimeError):
-            self._store.add("left", 1)
-            while self._store.add("left", 0) + self._store.add("ended", 0) < self._world_size:
-                if time.monotonic() > deadline:
+        store, deadline = self._store, time.monotonic() + LEAVE_SECONDS
+
+        def wait_for_all(*keys: str) -> bool:
+            while sum(store.add(key, 0) for key in keys) < self._world_size:
+                if time.monotonic() > deadline or self._find_death():
                     return False
                 time.sleep(0.02)
-            unharmed = self._store.add("ended", 0) == 0
-            # Rank 0 may be serving the store, so it stays until the others have read the outcome.
-            self._store.add("gone", 1)
-            while self._rank == 0 and unharmed and self._store.add("gone", 0) < self._world_size:
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.02)
+            return True
+
+        with contextlib.suppress(RuntimeError):
+            store.add(how, 1)
+            unharmed = wait_for_all("left", "ended") and store.add("ended", 0) == 0
+            store.add("gone", 1)
+            if self._rank == 0:  # It may be serving the store, so it stays until the others are done with that.
+                wait_for_all("gone")
             return unharmed
         return False
 
@@ -131,18 +135,17 @@ class Watchdog:
         return self._store.compare_set("failure", "", text.encode(errors="replace").decode()).decode()
 
     def _run(self) -> None:
-        cause = None
         try:
-            while cause is None and not self._stopped.wait(POLL_SECONDS):
-                cause = self._poll()
+            while self._cause is None and not self._stopped.wait(POLL_SECONDS):
+                self._cause = self._poll()
         except RuntimeError as error:
-            cause = self._find_death() or f"Lost the job's store, which rank 0 or the launcher serves: {error}"
-        if cause is None or self._stopped.wait(GRACE_SECONDS):
+            self._cause = self._find_death() or f"Lost the job's store, which rank 0 or the launcher serves: {error}"
+        if self._cause is None or self._stopped.wait(GRACE_SECONDS):
             return
         try:
-            self._on_failure(cause)
+            self._on_failure(self._cause)
             sys.stdout.flush()
-            self._store.add("ended", 1)
+            self.leave("ended")
         finally:
             os._exit(1)  # The main thread cannot be interrupted inside a collective.
 

@@ -60,7 +60,8 @@ class Session:
             stack.callback(self._job.close)
             try:
                 # An automatic restart repeats the command, and must not discard what the first attempt did.
-                self._open(stack, allow_change, fresh and not launch.restarted(), mirror)
+                restarted = any(parts.group.exchange(launch.restarted(), "the start"))
+                self._open(stack, allow_change, fresh and not restarted, mirror)
             except BaseException as error:
                 self._job.fail(_describe(error))
                 raise
@@ -197,9 +198,9 @@ class Session:
             if not self._signals.insisted:
                 self.saver.join(None if alone or together else _SAVE_SECONDS_AFTER_A_FAILURE)
             self._record_abort(error, first_cause)
-        self._close_mirror(wait=(alone or together) and not self._signals.insisted)
-        if by_signal and (alone or together):
+        if by_signal and (alone or together):  # First, since the mirror may take longer than the job has left.
             self._requeue(self.meeting.signal or self._signals.received)
+        self._close_mirror(wait=(alone or together) and not self._signals.insisted)
 
     def _record_abort(self, error: BaseException, first_cause: str | None) -> None:
         parts = self._parts
