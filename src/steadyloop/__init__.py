@@ -12,6 +12,7 @@ from steadyloop.errors import SteadyloopError
 from steadyloop.version import __version__
 
 if TYPE_CHECKING:
+    from steadyloop import losses, ode
     from steadyloop.checkpoint.modules import trainable
     from steadyloop.data.loader import Loader
     from steadyloop.distributed.ranks import broadcast, gather, is_main, rank, world_size
@@ -20,22 +21,39 @@ if TYPE_CHECKING:
     from steadyloop.folder.reading import read_run
     from steadyloop.metrics.evaluation import evaluate, predict
     from steadyloop.metrics.mean import Mean, accuracy
+    from steadyloop.optim.decay import decay_groups
+    from steadyloop.optim.ema import EMA
+    from steadyloop.optim.schedules import WarmupCosine
+    from steadyloop.optim.several import Optimizers, Schedulers
+    from steadyloop.optim.stepper import Stepper
+    from steadyloop.profiling.parameters import count_parameters
+    from steadyloop.profiling.profile import profile
     from steadyloop.run.run import Run
 
 __all__ = [
+    "EMA",
     "Loader",
     "Mean",
+    "Optimizers",
     "Run",
+    "Schedulers",
     "SteadyloopError",
+    "Stepper",
+    "WarmupCosine",
     "__version__",
     "accuracy",
     "broadcast",
+    "count_parameters",
+    "decay_groups",
     "errors",
     "evaluate",
     "gather",
     "is_main",
     "load",
+    "losses",
+    "ode",
     "predict",
+    "profile",
     "rank",
     "read_run",
     "trainable",
@@ -44,21 +62,29 @@ __all__ = [
 ]
 
 _HOMES = {
+    "EMA": "optim.ema",
     "Loader": "data.loader",
     "Mean": "metrics.mean",
+    "Optimizers": "optim.several",
     "Run": "run.run",
+    "Schedulers": "optim.several",
+    "Stepper": "optim.stepper",
+    "WarmupCosine": "optim.schedules",
     "accuracy": "metrics.mean",
-    "evaluate": "metrics.evaluation",
     "broadcast": "distributed.ranks",
+    "count_parameters": "profiling.parameters",
+    "decay_groups": "optim.decay",
+    "evaluate": "metrics.evaluation",
     "gather": "distributed.ranks",
     "is_main": "distributed.ranks",
-    "rank": "distributed.ranks",
-    "world_size": "distributed.ranks",
     "load": "folder.loading",
     "predict": "metrics.evaluation",
+    "profile": "profiling.profile",
+    "rank": "distributed.ranks",
     "read_run": "folder.reading",
     "trainable": "checkpoint.modules",
     "unwrap": "distributed.wrappers",
+    "world_size": "distributed.ranks",
 }
 
 
@@ -69,6 +95,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # Seen by a type checker, it would make every misspelt name valid.
 
     def __getattr__(name: str) -> Any:
+        if name in __all__ and name not in _HOMES:
+            return importlib.import_module(f"steadyloop.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'steadyloop' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"steadyloop.{_HOMES[name]}"), name)

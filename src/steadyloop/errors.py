@@ -44,6 +44,10 @@ class RequeueError(SteadyloopError):
     """SLURM did not put the job back in its queue. The checkpoint is not affected."""
 
 
+class OutOfMemoryError(SteadyloopError, RuntimeError):
+    """Memory ran out, and a smaller micro-batch cannot help."""
+
+
 class RankError(SteadyloopError):
     """The processes of a job could not find each other, or took different paths through the script."""
 

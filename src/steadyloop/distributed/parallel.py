@@ -37,27 +37,23 @@ class RankWeight:
         self._hooked: dict[int, Any] = {}  # keeps the nodes alive
 
     def set(self, value: float) -> None:
-        self.value = value
-        self._apply(value)
-
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        """For code that weights its loss by itself."""
-        self._apply(1.0)
-        try:
-            yield
-        finally:
-            self._apply(self.value)
-
-    def _apply(self, factor: float) -> None:
-        self._factor = factor
-        if factor == 1:
+        self.value = self._factor = value
+        if value == 1:
             while self._hooks:
                 self._hooks.pop().remove()
             self._hooked.clear()
         elif not self._hooks:
             for replica in self._replicas:
                 self._hook(replica)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For code that weights its loss by itself."""
+        self._factor = 1.0
+        try:
+            yield
+        finally:
+            self._factor = self.value
 
     def _hook(self, module: nn.Module, *_: Any) -> None:
         for parameter in module.parameters() if self._factor != 1 else ():
@@ -70,7 +66,9 @@ class RankWeight:
 
     def _scale(self, gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
         factor = self._factor
-        return tuple(x if x is None else x * factor if factor else torch.zeros_like(x) for x in gradients)
+        return tuple(
+            x if x is None or factor == 1 else x * factor if factor else torch.zeros_like(x) for x in gradients
+        )
 
     def cover(self, model: nn.Module) -> None:
         _weights[unwrap(model)] = self
@@ -122,22 +120,27 @@ class _Probe(nn.Module):
         )
 
 
-def _settle_buckets(ddp: DistributedDataParallel) -> None:
-    """Run a backward pass without data.
-
-    DDP regroups its gradients after its first pass, which changes the order of their summation. This way the
-    first real step of a resumed run sums like any other.
-    """
-    model, gradients = ddp.module, [(parameter, parameter.grad) for parameter in ddp.parameters()]
+def synchronize_gradients(ddp: DistributedDataParallel) -> None:
+    """Average the gradients that there are, by a backward pass that has no data and adds nothing."""
+    model = ddp.module
     ddp.module = _Probe(model)
     try:
-        ddp.zero_grad()
         with torch.enable_grad():
-            ddp(0).backward()
+            (ddp(0) * 0).backward()
     finally:
         ddp.module = model
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
+
+
+def _settle_buckets(ddp: DistributedDataParallel) -> None:
+    """DDP regroups its gradients after its first pass, which changes the order of their summation.
+
+    With that pass behind it, the first real step of a resumed run sums like any other.
+    """
+    gradients = [(parameter, parameter.grad) for parameter in ddp.parameters()]
+    ddp.zero_grad()
+    synchronize_gradients(ddp)
+    for parameter, gradient in gradients:
+        parameter.grad = gradient
 
 
 def shard(model: nn.Module, device: torch.device, blocks: Any, options: dict[str, Any]) -> nn.Module:

@@ -1,0 +1,1 @@
+"""Updates, averages of weights, and schedules."""

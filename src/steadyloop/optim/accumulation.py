@@ -1,0 +1,129 @@
+"""Compute the gradient of one large batch from its pieces and from all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from steadyloop.checkpoint.shards import local
+from steadyloop.data.batches import batch_size, can_slice, sliced
+from steadyloop.errors import UsageError
+from steadyloop.metrics.mean import Mean, widen
+from steadyloop.optim.replicas import Replicas
+
+LossFn = Callable[[Any], torch.Tensor | Mean]
+
+
+def check_loss(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+        raise UsageError(
+            f"The loss function must return one loss, but gave {found}. Return the mean over the batch as a tensor, "
+            "or Mean(losses.sum(), count) to weight by tokens."
+        )
+    if not loss.requires_grad:
+        raise UsageError(
+            "The loss does not depend on anything trainable. Compute it from the model inside the loss function, "
+            "without detach(), item() or no_grad()."
+        )
+    return loss
+
+
+def split(batch: Any, limit: int) -> list[tuple[Any, int]]:
+    """Pieces of at most `limit` samples, with their sizes."""
+    size = batch_size(batch)
+    if size is not None and size <= limit:
+        return [(batch, size)]
+    if size is None or not can_slice(batch):
+        raise UsageError(
+            f"Cannot split this {type(batch).__name__} into micro-batches: its tensors, arrays and lists must all have "
+            "the samples along their first dimension, and it may hold no other objects. Give the loss function the "
+            "rest in another way, or leave micro_batch out."
+        )
+    return [(sliced(batch, start, start + limit), min(limit, size - start)) for start in range(0, size, limit)]
+
+
+def _nonzero(count: Any) -> Any:
+    """A divisor. Where nothing counts, the sum is zero too, and so is the quotient."""
+    return torch.where(count > 0, count, 1) if isinstance(count, torch.Tensor) else count or 1
+
+
+class Accumulation:
+    """One attempt at a batch's gradient.
+
+    How much a piece weighs is known only when all have been counted. So the early ones are divided by an estimate
+    of the count, which keeps half precision in range, and their gradients are corrected afterwards.
+    """
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        parameters: list[torch.Tensor],
+        forward: LossFn,
+        backward: Callable[[torch.Tensor], None],
+    ) -> None:
+        self._replicas, self._parameters, self._forward, self._backward = replicas, parameters, forward, backward
+        self._total: Any = 0.0
+        self._count: Any = 0
+        self._divisor: Any = None
+        self._settled = False
+
+    def run(self, pieces: list[tuple[Any, int]], *, pad: bool, alone: bool) -> None:
+        """With `alone` nothing waits for another DDP rank until `finish`, so that the attempt can be abandoned."""
+        replicas, samples = self._replicas, sum(size for _, size in pieces)
+        if replicas.stand_in:
+            pieces = [(piece, 0) for piece, _ in pieces]
+        if pad:
+            # Every pass of a sharded model needs all ranks. Its unreduced gradients are out of reach too, so all
+            # must use one estimate.
+            most, self._divisor = replicas.reduce([len(pieces), samples], self._device, largest=True).tolist()
+            pieces = pieces + [(pieces[0][0], 0)] * (int(most) - len(pieces))
+        for index, (piece, size) in enumerate(pieces):
+            synchronizes = index == len(pieces) - 1 and not alone
+            with contextlib.nullcontext() if synchronizes else replicas.unsynchronized():
+                loss, weight, count = self._weigh(self._forward(piece), size)
+                self._total = self._total + widen(loss.detach()) * weight
+                self._count = self._count + count
+                if synchronizes and not pad:
+                    self._settle()
+                elif self._divisor is None:
+                    self._divisor = _nonzero(count * samples / max(size, 1))
+                self._backward(loss * (weight / self._divisor))
+
+    def finish(self, *, alone: bool) -> torch.Tensor:
+        """Complete the gradients, and return the mean loss of the whole batch."""
+        if not self._settled:
+            self._settle()
+            if alone:
+                self._replicas.synchronize()
+        mean: torch.Tensor = (self._total / _nonzero(self._count)).reshape(())
+        return mean if self._parameters[0].dtype == torch.float64 else mean.float()
+
+    @property
+    def _device(self) -> torch.device:
+        return self._total.device if isinstance(self._total, torch.Tensor) else self._parameters[0].device
+
+    def _weigh(self, result: Any, size: int) -> tuple[torch.Tensor, int, Any]:
+        """The tensor to differentiate, what turns it into a sum, and the count of that sum."""
+        if isinstance(result, Mean):
+            count = result.count
+            if isinstance(count, torch.Tensor):
+                count = count.detach().reshape(()).to(torch.float32 if count.is_mps else torch.float64)
+            return check_loss(result.total), min(size, 1), count * min(size, 1)
+        return check_loss(result), size, size
+
+    def _settle(self) -> None:
+        """Learn the true count, and correct what was divided by the estimate."""
+        replicas, estimate = self._replicas, self._divisor
+        if replicas.count > 1:
+            self._total, self._count = replicas.reduce([self._total, self._count], self._device)
+        self._divisor, self._settled = _nonzero(self._count) / replicas.count, True  # The ranks' sum is averaged.
+        if estimate is None or (isinstance(correction := estimate / self._divisor, float) and correction == 1):
+            return
+        for gradient in (local(parameter.grad) for parameter in self._parameters if parameter.grad is not None):
+            gradient.detach().mul_(
+                correction.to(gradient.device) if isinstance(correction, torch.Tensor) else correction
+            )

@@ -1,0 +1,229 @@
+"""Make one update from a batch: micro-batches, mixed precision, clipping, then the schedule and the average."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from steadyloop import randomness
+from steadyloop.data.batches import batch_size
+from steadyloop.distributed.parallel import is_sharded
+from steadyloop.errors import OutOfMemoryError, UsageError, whole_number
+from steadyloop.metrics.mean import Mean
+from steadyloop.optim.accumulation import Accumulation, LossFn, check_loss, split
+from steadyloop.optim.replicas import Replicas
+
+_PRECISIONS: dict[Any, torch.dtype | None] = {
+    **dict.fromkeys([None, "fp32", "float32", torch.float32]),
+    **dict.fromkeys(["bf16", "bfloat16", torch.bfloat16], torch.bfloat16),
+    **dict.fromkeys(["fp16", "float16", torch.float16], torch.float16),
+}
+_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "status_alloc_failed")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Stepper:
+    """`stepper(loss_fn, batch)` makes one update, and returns the mean loss of the whole batch, detached.
+
+    `loss_fn(piece)` returns the mean loss of its samples, or a `Mean` to weight by something else, such as tokens.
+    The update is that of one large batch however it is cut, across ranks too, with one gradient sync. Track the
+    stepper along with the optimizer, scheduler and EMA: it holds the loss scale and the chosen micro-batch.
+
+    Args:
+        model: The module that `loss_fn` calls, with its DDP or FSDP2 wrapping, or a list of them.
+        micro_batch: The most samples in one pass on this rank. "auto" halves that whenever memory runs out.
+        precision: "bf16" or "fp16" runs `loss_fn` under autocast. With "fp16" the loss is scaled, and an update
+            whose gradient overflows is skipped.
+        clip: The largest norm of the gradient. `math.inf` only measures it.
+        scheduler: Stepped after each real update.
+        ema: Updated after each real update.
+        skip: Gets the norm of the unscaled gradient before clipping, and returns whether to skip the update.
+
+    Attributes:
+        grad_norm: The latest norm before clipping, as a tensor. None without `clip` and `skip`.
+        updates: How many updates were made.
+        skipped: How many were skipped.
+        micro_batch: The limit in use, or None while batches are taken whole.
+
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> stepper = Stepper(model, torch.optim.SGD(model.parameters(), lr=0.1), micro_batch=2)
+    >>> loss = stepper(lambda x: model(x).mean(), torch.tensor([[0.0], [0.0], [3.0]]))
+    >>> model.weight.grad
+    tensor([[1.]])
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Any,
+        *,
+        micro_batch: int | Literal["auto"] | None = None,
+        precision: str | torch.dtype | None = None,
+        clip: float | None = None,
+        scheduler: Any = None,
+        ema: Any = None,
+        skip: Callable[[torch.Tensor], Any] | None = None,
+    ) -> None:
+        self._models: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
+        _check_arguments(self._models, optimizer, precision, clip, scheduler)
+        self.optimizer, self.scheduler, self.ema, self.clip, self._skip = optimizer, scheduler, ema, clip, skip
+        self._auto = micro_batch == "auto"
+        self.micro_batch: int | None = None
+        if micro_batch is not None and not self._auto:
+            self.micro_batch = whole_number("micro_batch, unless it is 'auto',", micro_batch, 1)
+        self.grad_norm: torch.Tensor | None = None
+        self.updates = self.skipped = 0
+        self._dtype = _PRECISIONS[precision]
+        self._replicas = Replicas(self._models)
+        self._device_type = self._parameters()[0].device.type
+        self.scaler = torch.amp.GradScaler(self._device_type) if self._dtype == torch.float16 else None
+        self._statistics = [
+            buffer for model in self._models for key, buffer in model.named_buffers() if key.endswith(_STATISTICS)
+        ]
+
+    def __call__(self, loss_fn: LossFn, batch: Any) -> torch.Tensor:
+        self.optimizer.zero_grad()
+        if self._auto or self.micro_batch or self._dtype or self._replicas.count > 1:
+            with self._replicas.own_weighting():
+                loss = self._accumulate(loss_fn, batch)
+        elif isinstance(result := loss_fn(batch), Mean):
+            loss = self._accumulate(lambda _: result, None)
+        else:
+            check_loss(result).backward()
+            loss = result.detach()
+        if self._step():
+            self.updates += 1
+            if self.scheduler is not None:
+                self.scheduler.step()
+            if self.ema is not None:
+                self.ema.update()
+        else:
+            self.skipped += 1
+        return loss
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _accumulate(self, loss_fn: LossFn, batch: Any) -> torch.Tensor:
+        replicas = self._replicas
+        retries = self._auto and not replicas.sharded
+
+        def forward(piece: Any) -> torch.Tensor | Mean:
+            if self._dtype is None:
+                return loss_fn(piece)
+            with torch.autocast(self._device_type, self._dtype):
+                return loss_fn(piece)
+
+        def backward(loss: torch.Tensor) -> None:
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+        # A failed attempt must leave no trace, or a resumed run that remembers the size would differ.
+        before = (randomness.get_state(), [x.clone() for x in self._statistics]) if retries else None
+        while True:
+            pieces = split(batch, self.micro_batch) if self.micro_batch else [(batch, _size_of(batch))]
+            attempt = Accumulation(replicas, self._parameters(), forward, backward)
+            try:
+                attempt.run(pieces, pad=bool(replicas.sharded and self.micro_batch), alone=retries)
+            except (RuntimeError, MemoryError) as error:
+                if not self._auto or not _is_out_of_memory(error):
+                    raise
+                self._halve(pieces[0][1], error)
+            else:
+                return attempt.finish(alone=retries)
+            # Out here, the exception no longer holds the failed pass's tensors.
+            assert before is not None
+            self._undo(*before)
+
+    def _halve(self, size: int, error: BaseException) -> None:
+        if self._replicas.sharded:
+            raise OutOfMemoryError(
+                f"Memory ran out with {size} samples in a pass. A sharded model cannot try again, since the other "
+                f"ranks are inside that pass. Pass micro_batch={max(1, size // 2)} and run the same command again."
+            ) from error
+        if size <= 1:
+            raise OutOfMemoryError(
+                "Memory ran out even with one sample in a pass. Use precision='bf16', activation checkpointing, "
+                "shorter samples, or run.parallel(model, shard=True). The run can continue from its last checkpoint."
+            ) from error
+        self.micro_batch = (size + 1) // 2
+
+    def _undo(self, random_state: Mapping[str, Any], statistics: list[torch.Tensor]) -> None:
+        self.optimizer.zero_grad()
+        randomness.set_state(random_state)
+        for buffer, value in zip(self._statistics, statistics, strict=True):
+            buffer.copy_(value)
+        self._replicas.forget_failed_pass()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def _step(self) -> bool:
+        """Step the optimizer if it should, and say whether it did."""
+        scaler = self.scaler
+        if scaler is None:
+            wanted = self._inspect()
+            if wanted:
+                self.optimizer.step()
+            return wanted
+        scale = scaler.get_scale()
+        scaler.unscale_(self.optimizer)
+        try:
+            wanted = self._inspect()
+            if wanted:
+                scaler.step(self.optimizer)
+        finally:
+            scaler.update()  # Also after a skip, or the next unscaling would be refused.
+        return wanted and scaler.get_scale() >= scale
+
+    def _inspect(self) -> bool:
+        """Measure and clip the gradient, and ask `skip`."""
+        if self.clip is None and self._skip is None:
+            return True
+        parameters = self._parameters()
+        norm: Any = nn.utils.get_total_norm([x.grad for x in parameters if x.grad is not None])
+        self.grad_norm = norm = norm.full_tensor() if is_sharded(norm) else norm
+        if self.clip is not None and self.clip != math.inf:
+            nn.utils.clip_grads_with_norm_(parameters, self.clip, norm)
+        return self._skip is None or not self._skip(norm)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "skipped": self.skipped,
+            "micro_batch": self.micro_batch if self._auto else None,
+            "scaler": self.scaler.state_dict() if self.scaler else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates, self.skipped = state["updates"], state["skipped"]
+        if self._auto:
+            self.micro_batch = state["micro_batch"]
+        if self.scaler and state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+def _size_of(batch: Any) -> int:
+    size = batch_size(batch)
+    return 1 if size is None else size
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    by_type = isinstance(error, (torch.OutOfMemoryError, MemoryError))
+    return by_type or any(message in str(error).lower() for message in _MEMORY_MESSAGES)
+
+
+def _check_arguments(models: list[Any], optimizer: Any, precision: Any, clip: Any, scheduler: Any) -> None:
+    if not all(isinstance(model, nn.Module) for model in models) or not hasattr(optimizer, "param_groups"):
+        raise UsageError("Stepper takes a module, or a list of them, and then an optimizer: Stepper(model, opt).")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UsageError("LBFGS evaluates the loss many times in a step. Call its step(closure) yourself.")
+    if precision not in _PRECISIONS:
+        raise UsageError(f"precision is {precision!r}. Pass 'bf16', 'fp16' or None.")
+    if clip is not None and not (isinstance(clip, (int, float)) and clip > 0):
+        raise UsageError(f"clip is {clip!r}. Pass a positive norm, or None for no clipping.")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise UsageError("ReduceLROnPlateau needs a metric. Leave it out, and step it yourself after each evaluation.")
