@@ -92,12 +92,20 @@ def test_the_history_is_strict_json_and_gives_nan_and_infinity_back(folder):
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "run.json"])
-def test_files_saved_again_with_a_bom_crlf_and_blank_lines_still_resume(folder, reference, name):
+@pytest.mark.parametrize("line_end", [b"\r\n\r\n", b"\r"])
+def test_files_saved_again_with_a_bom_and_other_line_ends_still_resume(folder, reference, name, line_end):
     train(reference)
     killed(train, folder, 9)
-    (folder / name).write_bytes(b"\xef\xbb\xbf" + (folder / name).read_bytes().replace(b"\n", b"\r\n\r\n"))
+    (folder / name).write_bytes(b"\xef\xbb\xbf" + (folder / name).read_bytes().replace(b"\n", line_end))
     train(folder)
     assert_same_run(folder, reference)
+
+
+def test_a_row_with_something_other_than_a_number_is_named(folder):
+    train(folder)
+    (folder / "metrics.jsonl").write_text('{"step": 1, "x": "0.5"}\n{"step": 2, "x": "n/a"}\n')
+    with pytest.raises(errors.FolderError, match=r"Line 2 .*'x' is not a number"):
+        logged(folder)
 
 
 def test_a_deleted_history_is_reported_and_does_not_cost_the_weights(folder, capsys):

@@ -16,8 +16,6 @@ NAME = "metrics.jsonl"
 MAX_LINE_BYTES = 16 * 1024 * 1024
 START = {"bytes": 0, "rows": 0, "tail": 0}
 _TAIL_BYTES = 256
-# JSON has no such numbers, so they are written as these strings.
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _BOM = b"\xef\xbb\xbf"
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -37,7 +35,7 @@ class History:
                 self._tail = self._read_tail()
             if self.path.stat().st_size > self._bytes:
                 self._file.truncate(self._bytes)
-            if self.rows and not self._tail.endswith(b"\n"):
+            if self.rows and not self._tail.endswith((b"\n", b"\r")):
                 self._write(b"\n")
         except BaseException:
             self.close()
@@ -79,9 +77,9 @@ def _line(row: Mapping[str, float]) -> str:
 
 def _lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
     """The number, end offset and content of each line that is not blank."""
-    with path.open("rb") as file:
+    with path.open(encoding="latin-1", newline="") as file:  # One character a byte, and any kind of line end.
         number = offset = 0
-        while line := file.readline(MAX_LINE_BYTES + 1):
+        while line := file.readline(MAX_LINE_BYTES + 1).encode("latin-1"):
             number, offset = number + 1, offset + len(line)
             if len(line) > MAX_LINE_BYTES:
                 raise FolderError(f"Line {number} of {path} is longer than {MAX_LINE_BYTES >> 20} MiB. Remove it.")
@@ -99,22 +97,31 @@ def _measure(path: Path, rows: int) -> tuple[int, int]:
     return end, found
 
 
+def parse_row(line: bytes) -> dict[str, Any]:
+    """Raises ValueError unless the line is an object of numbers, with a step."""
+    row = json.loads(line)
+    if not isinstance(row, dict) or "step" not in row:
+        raise ValueError("it has no step")
+    for name, value in row.items():
+        if type(value) is not float and type(value) is not int:
+            try:
+                row[name] = float(value)  # JSON has no NaN or infinity, so those are text.
+            except (TypeError, ValueError):
+                raise ValueError(f"{name!r} is not a number") from None
+    return row
+
+
 def read_history(folder: Path) -> Iterator[dict[str, Any]]:
     """The rows of a history, without a last line that is still being written or was cut by a kill."""
     path = folder / NAME
     try:
         for number, _, line in _lines(path):
             try:
-                row = json.loads(line)
-                if not isinstance(row, dict):
-                    raise ValueError("not an object")
+                yield parse_row(line)
             except (ValueError, RecursionError) as error:
-                if not line.endswith(b"\n"):
+                if not line.endswith((b"\n", b"\r")):
                     return
                 raise FolderError(f"Line {number} of {path} is not a row ({error}). Mend or remove it.") from None
-            if b'NaN"' in line or b'Infinity"' in line:
-                row = {name: float(x) if x in _NON_FINITE else x for name, x in row.items()}
-            yield row
     except FileNotFoundError:
         return
     except OSError as error:
