@@ -20,6 +20,7 @@ SCENARIOS = {
         *("streams", "again=streams:9", "again=streams"),
         *("late_files:6", "late_files"),
         *("signalled", "term=signalled:SIGTERM", "term=signalled", "usr1=signalled:SIGUSR1", "usr1=signalled"),
+        *("unfreezing", "thawed=unfreezing:5", "thawed=unfreezing"),
         "own_group",
     ],
     3: SHARED,
@@ -128,6 +129,11 @@ def test_ranks_whose_streams_end_at_different_times_end_together_and_report_the_
     assert "left unused: 1 on rank 0" in jobs[2].output
     assert_same_run(jobs[2].root / "again", jobs[2].root / "streams")
     assert sl.read_run(jobs[2].root / "again").starts[-1]["step"] == 9
+
+
+def test_layers_unfrozen_in_an_earlier_epoch_are_still_synchronised_after_a_resume(jobs):
+    assert_identical(*jobs[2].results("thawed=unfreezing"))
+    assert_same_run(jobs[2].root / "thawed", jobs[2].root / "unfreezing")
 
 
 def test_stop_on_all_ranks_ends_at_that_step_and_on_one_rank_ends_all(jobs):

@@ -186,6 +186,23 @@ def streams(folder, leave_at=""):
         return run.step, dict(sl.unwrap(model).state_dict())
 
 
+def unfreezing(folder, leave_at=""):
+    with contextlib.suppress(Stopped), open_run(folder) as run:
+        net = Net()
+        net.module[0].requires_grad_(False)
+        model, optimizer = prepare(run, net)
+        stepper = sl.Stepper(model, optimizer, micro_batch=1)
+        for epoch in run.epochs(3):
+            if epoch == 1:
+                model = run.parallel(model.requires_grad_(True))
+            for _, x in run.batches(sl.Loader(Noisy(6), batch_size=3)):
+                stepper(lambda x, model=model: model(x).square().mean(), x)
+                if str(run.step + 1) == leave_at:
+                    signal.raise_signal(signal.SIGTERM)
+                    run.save()
+        return dict(net.state_dict())
+
+
 def stops(folder):
     ended = []
     with open_run(folder) as run:

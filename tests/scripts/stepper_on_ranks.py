@@ -17,7 +17,7 @@ MASK = torch.arange(3) < torch.tensor([1, 3, 0, 2, 3, 3, 1, 2, 0, 0, 2])[:, None
 
 
 def compare(run, shard, micro_batch, by_tokens):
-    plain = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
+    plain = nn.Sequential(nn.Linear(2, 3), nn.ReLU(inplace=True), nn.Linear(3, 1))
     plain.register_buffer("sent_at_each_step", torch.zeros(1))
     model, syncs = run.parallel(copy.deepcopy(plain), shard=shard), []
     if not shard:

@@ -92,7 +92,9 @@ class DistributedJob(Job):
         # The background writer has a group of its own, since two threads cannot share one.
         self._groups = GlooGroup(), GlooGroup()
         self.group, self.saving_group = self._groups
-        self._watchdog = self._groups[0].watchdog = Watchdog(self._store, self.group.rank, self.group.world_size)
+        # The main thread may wait long on its connection to the store, and torch 2.8 can open another.
+        connection = self._store.clone() if hasattr(self._store, "clone") else self._store
+        self._watchdog = self._groups[0].watchdog = Watchdog(connection, self.group.rank, self.group.world_size)
 
     def watch(self, has_passed: Callable[[int], bool], on_failure: Callable[[str], None]) -> None:
         self._watchdog.start(has_passed, on_failure)
@@ -104,6 +106,8 @@ class DistributedJob(Job):
     def close(self) -> None:
         self._watchdog.stop()
         if self._failed:
+            # NCCL may still have a collective under way that nobody will match. A later run can use the group as it is.
+            self._owns_default_group &= dist.get_backend() == "gloo"
             self._failed = not self._watchdog.leave()
         else:
             # Nobody goes until rank 0 has recorded the end, since a launcher kills the rest when the first exits.
@@ -161,6 +165,7 @@ def _join(launch: Launch, prefix: str, device: torch.device) -> dist.Store:
             rank=launch.rank,
             world_size=launch.world_size,
             timeout=PATIENCE,
+            device_id=device if device.type == "cuda" else None,  # Connects now, while all ranks are here.
         )
     except RuntimeError as error:
         raise RankError(

@@ -20,6 +20,10 @@ from steadyloop.distributed.wrappers import unwrap
 from steadyloop.errors import UsageError
 
 _weights: weakref.WeakKeyDictionary[nn.Module, RankWeight] = weakref.WeakKeyDictionary()
+# The options and the trainable parameters that each of our DDP wrappers was made with.
+_built: weakref.WeakKeyDictionary[DistributedDataParallel, tuple[dict[str, Any], set[int]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class RankWeight:
@@ -70,6 +74,13 @@ class RankWeight:
             x if x is None or factor == 1 else x * factor if factor else torch.zeros_like(x) for x in gradients
         )
 
+    def follow_flags(self) -> None:
+        """Wrap again where a resume has frozen or unfrozen parameters, as the skipped epoch must have done."""
+        for ddp in [ddp for ddp in _built if ddp in self._replicas]:
+            (options, known), now = _built[ddp], _trainable(ddp)
+            if now and now != known and not (ddp.find_unused_parameters and now < known):
+                _build(ddp, ddp.module, options)
+
     def cover(self, model: nn.Module) -> None:
         _weights[unwrap(model)] = self
         if isinstance(model, DistributedDataParallel):
@@ -97,18 +108,33 @@ def sharded_modules(model: nn.Module) -> list[Any]:
 def replicate(model: nn.Module, device: torch.device, options: dict[str, Any]) -> nn.Module:
     """The model under DDP, unless it has nothing to train."""
     model = model.to(device)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+    if not _trainable(model):
         return model
-    ddp = DistributedDataParallel(model, **{"device_ids": [device] if device.type == "cuda" else None, **options})
-    if not (ddp.find_unused_parameters or ddp.static_graph):
-        _settle_buckets(ddp)
+    # A model keeps its wrapper, so that whatever holds that, such as a Stepper, stays right.
+    ddp = next((ddp for ddp in _built if ddp.module is model), None)
+    if ddp is None:
+        ddp = DistributedDataParallel.__new__(DistributedDataParallel)
+    _build(ddp, model, {"device_ids": [device] if device.type == "cuda" else None, **options})
     return ddp
 
 
+def _build(ddp: DistributedDataParallel, model: nn.Module, options: dict[str, Any]) -> None:
+    vars(ddp).clear()
+    DistributedDataParallel.__init__(ddp, model, **options)
+    ddp.training = model.training
+    _built[ddp] = (options, _trainable(model))
+    if not (ddp.find_unused_parameters or ddp.static_graph):
+        _settle_buckets(ddp)
+
+
+def _trainable(model: nn.Module) -> set[int]:
+    return {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+
+
 class _Probe(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, only_used: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.only_used = model, only_used
 
     def forward(self, *_: Any) -> Any:
         tables = (nn.Embedding, nn.EmbeddingBag)
@@ -116,14 +142,14 @@ class _Probe(nn.Module):
         return sum(
             (torch.embedding(x, x.new_zeros(1, dtype=torch.long), sparse=True) if id(x) in sparse else x).sum().real
             for x in self.parameters()
-            if x.requires_grad
+            if x.requires_grad and not (self.only_used and x.grad is None)
         )
 
 
 def synchronize_gradients(ddp: DistributedDataParallel) -> None:
     """Average the gradients that there are, by a backward pass that has no data and adds nothing."""
     model = ddp.module
-    ddp.module = _Probe(model)
+    ddp.module = _Probe(model, only_used=ddp.find_unused_parameters)
     try:
         with torch.enable_grad():
             (ddp(0) * 0).backward()
@@ -172,8 +198,11 @@ def _blocks_of(model: nn.Module) -> Iterator[nn.Module]:
         return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
+        children = list(module.children())
+        for child, following in itertools.zip_longest(children, children[1:]):
             listed = isinstance(module, (nn.ModuleList, nn.Sequential)) and type(child).forward is not nn.Module.forward
+            # Changing a block's output in place would drop the hook by which FSDP gathers it for the backward pass.
+            listed = listed and not getattr(following, "inplace", False)
             if listed and (own := uses(child)) and all(everywhere[key] == count for key, count in own.items()):
                 yield child
             else:

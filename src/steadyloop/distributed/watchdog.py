@@ -163,11 +163,10 @@ class Watchdog:
         return problem and self._post(problem)
 
     def _lasts(self, name: str, value: Any) -> float:
-        """For how long each poll has found this same value."""
-        now = time.monotonic()
-        if name not in self._since or self._since[name][0] != value:
-            self._since[name] = (value, now)
-        return now - self._since[name][1]
+        """For how long each poll has found this same value. It counts polls, since a whole job may be suspended."""
+        previous, seconds = self._since.get(name, (None, 0.0))
+        self._since[name] = (value, seconds + POLL_SECONDS if previous == value else 0.0)
+        return self._since[name][1]
 
     def _find_death(self) -> str | None:
         if self._neighbour is None or _process_identity(self._neighbour[0]) == self._neighbour[1]:

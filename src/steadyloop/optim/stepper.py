@@ -80,7 +80,10 @@ class Stepper:
         self.updates = self.skipped = 0
         self._dtype = _PRECISIONS[precision]
         self._replicas = Replicas(self._models)
-        self._device_type = self._parameters()[0].device.type
+        if micro_batch is not None and any(ddp.static_graph for ddp in self._replicas.ddp):
+            raise UsageError("DDP's static_graph=True cannot accumulate gradients. Leave it or micro_batch out.")
+        first: Any = self._parameters()[0]
+        self._device_type = first.device_mesh.device_type if is_sharded(first) else first.device.type
         self.scaler = torch.amp.GradScaler(self._device_type) if self._dtype == torch.float16 else None
         self._statistics = [
             buffer for model in self._models for key, buffer in model.named_buffers() if key.endswith(_STATISTICS)

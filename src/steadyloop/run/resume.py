@@ -186,6 +186,7 @@ class Resume:
         # A script that was finished and has gained a loop has just rebuilt its state by itself.
         restores = cursor.finished or meta["place"]["after"] != "script"
         parts.group.attempt(self._restore if restores else lambda: None, "the resume")
+        parts.weight.follow_flags()
         parts.ledger.load_state_dict(meta["means"])
         parts.watch.load_state_dict(meta["watch"])
         parts.guard.count = meta["nonfinite"]
