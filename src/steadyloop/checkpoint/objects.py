@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,41 @@ from steadyloop.checkpoint.shards import Layout, layout_like
 from steadyloop.errors import CheckpointError, UsageError
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+class Bundle(ABC):
+    """Several objects that are saved under one name, and otherwise treated as if each were tracked by itself."""
+
+    @property
+    @abstractmethod
+    def members(self) -> dict[str, Any]:
+        """The objects, by their keys in the state dict."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: state_of(member) for key, member in self.members.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        members = members_of("", self)
+        for label, part in member_states("", self, state).items():
+            load_state(members[label], part)
+
+
+def members_of(name: str, value: Any) -> dict[str, Any]:
+    """The objects within a bundle, under labels such as `opt[0]`. Any other object is its own only member."""
+    if not isinstance(value, Bundle):
+        return {name: value}
+    return {label: x for key, item in value.members.items() for label, x in members_of(f"{name}[{key}]", item).items()}
+
+
+def member_states(name: str, value: Any, state: Any) -> dict[str, Any]:
+    """An object's state, divided under the labels of `members_of`."""
+    if not isinstance(value, Bundle):
+        return {name: state}
+    if not isinstance(state, Mapping) or set(state) != set(value.members):
+        saved = list(state)[:8] if isinstance(state, Mapping) else type(state).__name__
+        raise CheckpointError(f"the state holds {saved}, but this {type(value).__name__} has {list(value.members)}")
+    parts = (member_states(f"{name}[{key}]", item, state[key]) for key, item in value.members.items())
+    return {label: x for part in parts for label, x in part.items()}
 
 
 def check_stateful(name: str, value: object) -> None:
@@ -45,6 +81,9 @@ def state_of(value: Any) -> Any:
 
 def layout_of(value: Any) -> Layout:
     """Finds the live tensor that the tensor at a path of the object's saved state must be sharded like."""
+    if isinstance(value, Bundle):
+        layouts = {key: layout_of(member) for key, member in value.members.items()}
+        return lambda path: layouts[path[0]](path[1:]) if path and path[0] in layouts else None
     if isinstance(value, Optimizer):  # Its state may not exist yet, but follows the parameters.
         parameters = dict(enumerate(x for group in value.param_groups for x in group["params"]))
         return lambda path: parameters.get(path[1]) if len(path) > 2 and path[0] == "state" else None

@@ -7,22 +7,31 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from steadyloop.checkpoint.encoding import check_storable, copy_value
-from steadyloop.checkpoint.modules import module_of, module_state, plain_parameters, set_buffer
-from steadyloop.checkpoint.objects import GENERATORS, check_stateful, layout_of, load_state, state_of
+from steadyloop.checkpoint.modules import module_of, plain_parameters
+from steadyloop.checkpoint.objects import (
+    GENERATORS,
+    check_stateful,
+    layout_of,
+    load_state,
+    member_states,
+    members_of,
+    state_of,
+)
 from steadyloop.checkpoint.shards import local, to_pieces
 from steadyloop.data.cycle import Cycle
 from steadyloop.distributed.group import Group
-from steadyloop.distributed.wrappers import plain_modules
 from steadyloop.errors import CheckpointError, ResumeError, UsageError
 from steadyloop.folder.shelf import SavedCheckpoint
+from steadyloop.optim.ema import EMA
+from steadyloop.optim.stepper import Stepper
 from steadyloop.randomness import derive
 from steadyloop.run.gradients import StepWatcher, capture_gradients, restore_gradients
+from steadyloop.run.module_extras import module_extras, plain_buffers, restore_buffers, restore_flags
 from steadyloop.run.settings import adopt_edits, override, rerun_schedules, settings_of
 
 _REMEDY = "Restore the script as it was, use another folder, or pass fresh=True to move this run aside."
@@ -49,10 +58,14 @@ class Carried:
 
 
 class Registry:
-    """Objects by name."""
+    """Objects by name.
+
+    States are stored by name. All else goes by member, so that a bundle's are treated as if tracked one by one.
+    """
 
     def __init__(self, current_step: Callable[[], int]) -> None:
         self.objects: dict[str, Any] = {}
+        self._members: dict[str, Any] = {}
         self._current_step = current_step
         self._watchers: dict[str, StepWatcher] = {}
         self._settings: dict[str, Any] = {}
@@ -70,13 +83,16 @@ class Registry:
         if module_of(value) is not None:
             state = {key: item for key, item in state.items() if not is_lazy(item)}
         check_storable(state, name)
-        if name in self._watchers:
-            self._watchers.pop(name).close()
-        if isinstance(value, Optimizer) and hasattr(value, "_optimizer_step_post_hooks"):
-            self._watchers[name] = StepWatcher(value, self._current_step)
-        if self.objects.get(name) is not value:
-            self._settings.pop(name, None)
-            self._rates.pop(name, None)
+        members = members_of(name, value)
+        former = members_of(name, self.objects[name]) if name in self.objects else {}
+        if taken := [label for label in members if label in self._members and label not in former]:
+            raise UsageError(f"Cannot track {name!r}: {taken[0]!r} already names an object. Choose another name.")
+        for label, member in former.items():
+            self._forget(label, keep_settings=members.get(label) is member)
+        for label, member in members.items():
+            self._members[label] = member
+            if isinstance(member, Optimizer) and hasattr(member, "_optimizer_step_post_hooks"):
+                self._watchers[label] = StepWatcher(member, self._current_step)
         self._epochs[name] = epoch
         self._generators.pop(name, None)
         if isinstance(value, GENERATORS):
@@ -84,9 +100,20 @@ class Registry:
         self.objects[name] = value
         self._not_finite[name] = {key for key, weight in _weights(value).items() if not is_finite(local(weight))}
 
+    def _forget(self, label: str, *, keep_settings: bool) -> None:
+        del self._members[label]
+        if label in self._watchers:
+            self._watchers.pop(label).close()
+        if not keep_settings:
+            self._settings.pop(label, None)
+            self._rates.pop(label, None)
+
+    def _optimizers(self) -> dict[str, Optimizer]:
+        return {label: x for label, x in self._members.items() if isinstance(x, Optimizer)}
+
     def note_settings(self) -> None:
         """Record how the newly tracked objects were set up. Not done by `track`: a scheduler may still follow."""
-        for name, value in self.objects.items():
+        for name, value in self._members.items():
             if name not in self._settings:
                 self._settings[name] = settings_of(value)
             elif name in self._rates:
@@ -95,10 +122,10 @@ class Registry:
 
     def note_stage_end(self) -> None:
         """What the lines up to the next loop change in an optimizer is set-up too."""
-        self._rates = {name: settings_of(x) for name, x in self.objects.items() if isinstance(x, Optimizer)}
+        self._rates = {name: settings_of(x) for name, x in self._optimizers().items()}
 
     def states(self, rank: int) -> dict[str, Any]:
-        """What this rank saves. Modules and optimizers are alike on all ranks, so only shards of them count."""
+        """What this rank saves. Modules, averages and optimizers are alike on all ranks, so only shards count."""
         states = {}
         for name, value in self.objects.items():
             pieces = to_pieces(state := state_of(value))
@@ -108,7 +135,7 @@ class Registry:
 
     def gradients(self) -> dict[str, Any]:
         gradients: dict[str, Any] = to_pieces(
-            capture_gradients(self._parameters(self.objects), self._watchers.values())
+            capture_gradients(self._parameters(self._members), self._watchers.values())
         )
         return gradients
 
@@ -121,13 +148,13 @@ class Registry:
 
     def small_states(self) -> dict[str, Any]:
         """Copies of what the lines of an epoch commonly read, and what is cheap to keep for each of its stretches."""
-        states = {name: state_of(x) for name, x in self.objects.items() if _is_small(x)}
-        states |= {name: settings_of(x) for name, x in self.objects.items() if isinstance(x, Optimizer)}
+        states = {name: state_of(x) for name, x in self._members.items() if _is_small(x)}
+        states |= {name: settings_of(x) for name, x in self._optimizers().items()}
         return dict(copy_value(states, "tracked"))
 
     def restore_small_states(self, states: Mapping[str, Any]) -> None:
         for name, state in copy_value(states, "tracked").items():
-            value = self.objects.get(name)
+            value = self._members.get(name)
             with contextlib.suppress(CheckpointError, ResumeError):  # The place reports what does not fit.
                 if isinstance(value, Optimizer):
                     for group, saved in zip(value.param_groups, state["state"]["param_groups"], strict=False):
@@ -137,20 +164,25 @@ class Registry:
 
     def unowned_parameters(self) -> list[str]:
         """The optimizers that train a tensor which no tracked object would save."""
-        optimizers = {name: x for name, x in self.objects.items() if isinstance(x, Optimizer)}
-        if any(not (_is_replicated(x) or _is_small(x) or isinstance(x, torch.Tensor)) for x in self.objects.values()):
+        optimizers = self._optimizers()
+        if not all(map(_is_known, self._members.values())):
             return []  # An object of the user's own may hold it.
-        owned = set(map(id, self._parameters(set(self.objects) - set(optimizers)).values()))
+        owned = set(map(id, self._parameters(set(self._members) - set(optimizers)).values()))
         return [name for name in optimizers if not owned.issuperset(map(id, self._parameters([name]).values()))]
 
     def extras(self, epochs_done: Sequence[int]) -> dict[str, Any]:
         """What state dicts leave out. `epochs_done` counts the finished iterations of each stage."""
+        if applied := [name for name, x in self.objects.items() if isinstance(x, EMA) and x.is_applied]:
+            raise UsageError(
+                f"A checkpoint is due inside `with {applied[0]}.applied():`, and would hold the averages in place of "
+                "the trained weights. In that block use run.evaluate, run.predict or a plain loop, not the run's loops."
+            )
         self.note_settings()
         modules = {name: module for name, value in self.objects.items() if (module := module_of(value)) is not None}
         return {
-            "optimizers": {name: type(x).__name__ for name, x in self.objects.items() if isinstance(x, Optimizer)},
+            "optimizers": {name: type(x).__name__ for name, x in self._optimizers().items()},
             "settings": {name: settings for name, settings in self._settings.items() if settings is not None},
-            "modules": {name: _module_extras(module) for name, module in modules.items()},
+            "modules": {name: module_extras(module) for name, module in modules.items()},
             "generators": self._generators,
             "rebuilt": {name: at for name, at in self._epochs.items() if at and at[1] >= epochs_done[at[0]] - 1},
         }
@@ -159,7 +191,7 @@ class Registry:
         """Every parameter of these objects once, under a key that is the same at the next start."""
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for name in sorted(names):
-            value = self.objects[name]
+            value = self._members[name]
             named: list[tuple[Any, torch.Tensor]] = []
             if (module := module_of(value)) is not None:
                 named = list(plain_parameters(module))
@@ -191,28 +223,32 @@ class Registry:
             # Modules, optimizers and tensors move what they load by themselves, and need no second copy there.
             moves = _is_replicated(value) or isinstance(value, torch.Tensor)
             state = saved.read(name, group.rank, layout_of(value), devices=not moves)
-            old, new = extras["settings"].get(name), self._settings[name]
-            if old is not None and new is not None:
-                known = len(changes)
-                overridden = override(state, old["state"], new["state"], name, changes)
-                if use_new_settings and len(changes) > known:
-                    state = overridden
-                    changed.add(name)
-                elif not use_new_settings:
-                    self._settings[name] = old  # The next checkpoint still descends from these.
-            module, module_extras = module_of(value), extras["modules"].get(name)
-            if module is not None and module_extras is not None:
-                _restore_flags(module, module_extras)
             try:
-                load_state(value, state)
+                for label, part in member_states(name, value, state).items():
+                    part, differences = self._with_settings(label, part, extras, use_new_settings)
+                    changes += differences
+                    changed.update([label] if differences else [])
+                    _load_member(self._members[label], part, extras["modules"].get(label))
             except CheckpointError as error:
                 raise ResumeError(f"Cannot resume with the saved {name!r}: {error}. {_REMEDY}") from error
-            if module is not None and module_extras is not None:
-                _restore_buffers(module, module_extras["buffers"])
+        members = {label: x for name in names for label, x in members_of(name, self.objects[name]).items()}
         if use_new_settings:
-            changes += rerun_schedules({name: self.objects[name] for name in names}, self._settings, changed)
-        restore_gradients(self._parameters(names), saved, group)
+            changes += rerun_schedules(members, self._settings, changed)
+        restore_gradients(self._parameters(members), saved, group)
         return changes
+
+    def _with_settings(
+        self, label: str, state: Any, extras: Mapping[str, Any], use_new_settings: bool
+    ) -> tuple[Any, list[str]]:
+        """The state to load into a member, and the settings that the script now gives it differently."""
+        old, new = extras["settings"].get(label), self._settings[label]
+        if old is None or new is None:
+            return state, []
+        changes: list[str] = []
+        overridden = override(state, old["state"], new["state"], label, changes)
+        if not use_new_settings:
+            self._settings[label] = old  # The next checkpoint still descends from these.
+        return overridden if use_new_settings and changes else state, changes
 
     def _check_names(self, saved: Iterable[str], optimizers: Mapping[str, str]) -> None:
         if untracked := [name for name in saved if name not in self.objects]:
@@ -221,7 +257,8 @@ class Registry:
                 f"by then. Pass them to run.track before the loop. {_REMEDY}"
             )
         for name, kind in optimizers.items():
-            if (now := type(self.objects[name]).__name__) not in (kind, Carried.__name__):
+            # A member that is gone shows when its bundle's state is divided.
+            if name in self._members and (now := type(self._members[name]).__name__) not in (kind, Carried.__name__):
                 raise ResumeError(f"Cannot resume: {name!r} was saved from {kind}, and is now {now}. {_REMEDY}")
 
     def close(self) -> None:
@@ -229,8 +266,22 @@ class Registry:
             self._watchers.popitem()[1].close()
 
 
+def _load_member(value: Any, state: Any, extras: Mapping[str, Any] | None) -> None:
+    if (module := module_of(value)) is None or extras is None:
+        load_state(value, state)
+    else:
+        restore_flags(module, extras)
+        load_state(value, state)
+        restore_buffers(module, extras["buffers"])
+
+
 def _is_replicated(value: Any) -> bool:
-    return module_of(value) is not None or isinstance(value, Optimizer)
+    return all(module_of(x) is not None or isinstance(x, (Optimizer, EMA)) for x in members_of("", value).values())
+
+
+def _is_known(value: Any) -> bool:
+    """Whether it is certain which parameters the object's state holds."""
+    return _is_replicated(value) or _is_small(value) or isinstance(value, (torch.Tensor, Stepper, torch.amp.GradScaler))
 
 
 def _is_small(value: Any) -> bool:
@@ -244,41 +295,5 @@ def _weights(value: Any) -> dict[str, torch.Tensor]:
     if (module := module_of(value)) is None:
         return {}
     weights: dict[str, torch.Tensor] = {key: x for key, x in plain_parameters(module) if x.requires_grad}
-    weights |= {key: x for key, x in _buffers(module).items() if key.endswith(("running_mean", "running_var"))}
+    weights |= {key: x for key, x in plain_buffers(module).items() if key.endswith(("running_mean", "running_var"))}
     return {key: weight for key, weight in weights.items() if not is_lazy(weight)}
-
-
-def _buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    return {
-        key: buffer
-        for name, layer in plain_modules(module)
-        for key, buffer in layer.named_buffers(prefix=name, recurse=False)
-    }
-
-
-def _module_extras(module: nn.Module) -> dict[str, Any]:
-    persistent = module_state(module)
-    return {
-        "evaluating": [name for name, layer in plain_modules(module) if not layer.training],
-        "frozen": [key for key, parameter in plain_parameters(module) if not parameter.requires_grad],
-        "buffers": {key: buffer.detach() for key, buffer in _buffers(module).items() if key not in persistent},
-    }
-
-
-def _restore_flags(module: nn.Module, extras: Mapping[str, Any]) -> None:
-    evaluating, frozen = set(extras["evaluating"]), set(extras["frozen"])
-    for wrapper in module.modules():
-        wrapper.training = "" not in evaluating
-    for name, layer in plain_modules(module):
-        layer.training = name not in evaluating  # Not train(), which models override and which recurses.
-    for key, parameter in plain_parameters(module):
-        if parameter.requires_grad == (key in frozen):
-            parameter.requires_grad = key not in frozen
-
-
-def _restore_buffers(module: nn.Module, buffers: Mapping[str, torch.Tensor]) -> None:
-    layers = dict(plain_modules(module))
-    for key, value in buffers.items():
-        prefix, _, name = key.rpartition(".")
-        if prefix in layers:
-            set_buffer(layers[prefix], name, value, value.device)

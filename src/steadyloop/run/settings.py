@@ -92,7 +92,9 @@ def rerun_schedules(objects: Mapping[str, Any], settings: Mapping[str, Any], cha
     results = []
     schedulers = {name: value for name, value in objects.items() if isinstance(value, LRScheduler)}
     for optimizer in {id(value.optimizer): value.optimizer for value in schedulers.values()}.values():
-        own = {name: value for name, value in schedulers.items() if value.optimizer is optimizer}
+        # One name for each, since a scheduler may be tracked both alone and in a bundle.
+        names = {id(value): name for name, value in schedulers.items() if value.optimizer is optimizer}
+        own = {name: schedulers[name] for name in names.values()}
         touched = any(name in own or objects[name] is optimizer for name in changed)
         # A change to what a LambdaLR's function closes over shows in no state.
         touched = touched or any(_has_lambda(value.state_dict()) for value in own.values())

@@ -1,0 +1,48 @@
+"""Save and restore what a module's state dict leaves out: modes, frozen parameters and non-persistent buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from steadyloop.checkpoint.modules import module_state, plain_parameters, set_buffer
+from steadyloop.distributed.wrappers import plain_modules
+
+
+def plain_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        key: buffer
+        for name, layer in plain_modules(module)
+        for key, buffer in layer.named_buffers(prefix=name, recurse=False)
+    }
+
+
+def module_extras(module: nn.Module) -> dict[str, Any]:
+    persistent = module_state(module)
+    return {
+        "evaluating": [name for name, layer in plain_modules(module) if not layer.training],
+        "frozen": [key for key, parameter in plain_parameters(module) if not parameter.requires_grad],
+        "buffers": {key: buffer.detach() for key, buffer in plain_buffers(module).items() if key not in persistent},
+    }
+
+
+def restore_flags(module: nn.Module, extras: Mapping[str, Any]) -> None:
+    evaluating, frozen = set(extras["evaluating"]), set(extras["frozen"])
+    for wrapper in module.modules():
+        wrapper.training = "" not in evaluating
+    for name, layer in plain_modules(module):
+        layer.training = name not in evaluating  # Not train(), which models override and which recurses.
+    for key, parameter in plain_parameters(module):
+        if parameter.requires_grad == (key in frozen):
+            parameter.requires_grad = key not in frozen
+
+
+def restore_buffers(module: nn.Module, buffers: Mapping[str, torch.Tensor]) -> None:
+    layers = dict(plain_modules(module))
+    for key, value in buffers.items():
+        prefix, _, name = key.rpartition(".")
+        if prefix in layers:
+            set_buffer(layers[prefix], name, value, value.device)
