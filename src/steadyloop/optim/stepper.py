@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from steadyloop import randomness
+from steadyloop.checkpoint.objects import members_of
 from steadyloop.data.batches import batch_size
 from steadyloop.distributed.parallel import is_sharded
 from steadyloop.errors import OutOfMemoryError, UsageError, whole_number
@@ -228,5 +229,5 @@ def _check_arguments(models: list[Any], optimizer: Any, precision: Any, clip: An
         raise UsageError(f"precision is {precision!r}. Pass 'bf16', 'fp16' or None.")
     if clip is not None and not (isinstance(clip, (int, float)) and clip > 0):
         raise UsageError(f"clip is {clip!r}. Pass a positive norm, or None for no clipping.")
-    if isinstance(scheduler, ReduceLROnPlateau):
+    if any(isinstance(member, ReduceLROnPlateau) for member in members_of("", scheduler).values()):
         raise UsageError("ReduceLROnPlateau needs a metric. Leave it out, and step it yourself after each evaluation.")
