@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from steadyloop.checkpoint import manifest
-from steadyloop.checkpoint.modules import Trainable, compare, load_module, module_of, require_fit
+from steadyloop.checkpoint.modules import Trainable, compare, load_module, module_of, module_state, require_fit
 from steadyloop.checkpoint.objects import check_stateful, layout_of, load_state
 from steadyloop.checkpoint.shards import from_pieces
 from steadyloop.checkpoint.weights import read_weights
@@ -43,7 +43,7 @@ def load(source: str | os.PathLike[str], which: str | int = "last", strict: bool
         # Modules are checked before any object changes.
         for name, value in objects.items():
             if (module := module_of(value)) is not None:
-                states[name] = _fit(name, value, module, states[name], strict)
+                states[name] = fitted_state(name, value, module, states[name], strict)
         for name, value in objects.items():
             states[name] = from_pieces(states[name], layout=layout_of(value))  # a file's, for a sharded model
             if not strict and (module := module_of(value)) is not None:
@@ -91,13 +91,11 @@ def _require(objects: Mapping[str, Any], saved: list[Any], path: Path) -> None:
         raise CheckpointError(f"{path} holds no {absent}. Pass each object under its saved name: {saved[:20]}.")
 
 
-def _fit(name: str, value: Any, module: nn.Module, state: Any, strict: bool) -> Any:
+def fitted_state(name: str, value: Any, module: nn.Module, state: Any, strict: bool) -> Any:
     """The state to load into a module, under the module's own names."""
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise CheckpointError(f"it is a {type(state).__name__}, not a module's state dict")
-    # Other tools save wrappers' prefixes. Only a better match tells DDP's `module.` from a real child.
-    candidates = [state, *(_without_prefixes(state, depth) for depth in range(3))]
-    state = min(candidates, key=lambda candidate: len(compare(module, candidate).missing))
+    state = under_names(state, module_state(module))
     if strict:
         require_fit(module, state, value.frozen() if isinstance(value, Trainable) else ())
         return state
@@ -108,6 +106,13 @@ def _fit(name: str, value: Any, module: nn.Module, state: Any, strict: bool) -> 
     if mismatch:
         warnings.warn(f"Loaded only a part of {name!r} ({mismatch}).", stacklevel=3)
     return {key: item for key, item in state.items() if key not in left_out}
+
+
+def under_names(state: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+    """The state without those prefixes of DDP and torch.compile whose removal gives it more of `names`."""
+    # Other tools save wrappers' prefixes. Only a better match tells DDP's `module.` from a real child.
+    candidates = [state, *(_without_prefixes(state, depth) for depth in range(3))]
+    return max(candidates, key=lambda candidate: sum(name in candidate for name in names))
 
 
 def _without_prefixes(state: Mapping[str, Any], depth: int) -> dict[str, Any]:
