@@ -12,7 +12,7 @@ from steadyloop.errors import SteadyloopError
 from steadyloop.version import __version__
 
 if TYPE_CHECKING:
-    from steadyloop import losses, ode
+    from steadyloop import classic, losses, ode, trackers
     from steadyloop.checkpoint.modules import trainable
     from steadyloop.data.loader import Loader
     from steadyloop.distributed.ranks import broadcast, gather, is_main, rank, world_size
@@ -21,17 +21,24 @@ if TYPE_CHECKING:
     from steadyloop.folder.reading import read_run
     from steadyloop.metrics.evaluation import evaluate, predict
     from steadyloop.metrics.mean import Mean, accuracy
+    from steadyloop.metrics.media import File, Histogram, Image, Text
     from steadyloop.optim.decay import decay_groups
     from steadyloop.optim.ema import EMA
     from steadyloop.optim.schedules import WarmupCosine
     from steadyloop.optim.several import Optimizers, Schedulers
     from steadyloop.optim.stepper import Stepper
+    from steadyloop.parsing import parse_config
     from steadyloop.profiling.parameters import count_parameters
     from steadyloop.profiling.profile import profile
     from steadyloop.run.run import Run
+    from steadyloop.tuning.space import log_range, powers_of_two
+    from steadyloop.tuning.sweep import sweep
 
 __all__ = [
     "EMA",
+    "File",
+    "Histogram",
+    "Image",
     "Loader",
     "Mean",
     "Optimizers",
@@ -39,10 +46,12 @@ __all__ = [
     "Schedulers",
     "SteadyloopError",
     "Stepper",
+    "Text",
     "WarmupCosine",
     "__version__",
     "accuracy",
     "broadcast",
+    "classic",
     "count_parameters",
     "decay_groups",
     "errors",
@@ -50,12 +59,17 @@ __all__ = [
     "gather",
     "is_main",
     "load",
+    "log_range",
     "losses",
     "ode",
+    "parse_config",
+    "powers_of_two",
     "predict",
     "profile",
     "rank",
     "read_run",
+    "sweep",
+    "trackers",
     "trainable",
     "unwrap",
     "world_size",
@@ -63,12 +77,16 @@ __all__ = [
 
 _HOMES = {
     "EMA": "optim.ema",
+    "File": "metrics.media",
+    "Histogram": "metrics.media",
+    "Image": "metrics.media",
     "Loader": "data.loader",
     "Mean": "metrics.mean",
     "Optimizers": "optim.several",
     "Run": "run.run",
     "Schedulers": "optim.several",
     "Stepper": "optim.stepper",
+    "Text": "metrics.media",
     "WarmupCosine": "optim.schedules",
     "accuracy": "metrics.mean",
     "broadcast": "distributed.ranks",
@@ -78,10 +96,14 @@ _HOMES = {
     "gather": "distributed.ranks",
     "is_main": "distributed.ranks",
     "load": "folder.loading",
+    "log_range": "tuning.space",
+    "parse_config": "parsing",
+    "powers_of_two": "tuning.space",
     "predict": "metrics.evaluation",
     "profile": "profiling.profile",
     "rank": "distributed.ranks",
     "read_run": "folder.reading",
+    "sweep": "tuning.sweep",
     "trainable": "checkpoint.modules",
     "unwrap": "distributed.wrappers",
     "world_size": "distributed.ranks",

@@ -13,14 +13,14 @@ import steadyloop as sl
 
 def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(folder, reference, pytestconfig):
     kills, chance = pytestconfig.getoption("kills"), random.Random(0)
-    epochs = 2 + kills
+    epochs = 2 + 2 * kills
     run_to_end(command("crash_me.py", reference, "--epochs", epochs))
     for _ in range(kills):
         with started(command("crash_me.py", folder, "--epochs", epochs, "--workers", chance.randrange(3))) as process:
             if chance.random() < 0.25:  # in the start-up, the replay or the cutting back
                 assert read_until(process, "Resuming" if (folder / "checkpoints").exists() else "starting")
             else:
-                assert read_until(process, "step ", chance.randint(1, 10))
+                assert read_until(process, "step ", chance.randint(8, 14))  # By then a new checkpoint is whole.
             time.sleep(chance.random() * 0.01)
             process.kill()  # The workers are left to find out by themselves.
             assert process.wait() == -signal.SIGKILL

@@ -15,7 +15,7 @@ from steadyloop.data.loader import Loader
 from steadyloop.data.samplers import _layers
 from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import UsageError
-from steadyloop.metrics.evaluation import _eval_mode
+from steadyloop.metrics.evaluation import eval_mode
 from steadyloop.metrics.mean import Mean, accuracy
 
 
@@ -45,7 +45,7 @@ def evaluate(rank: int | str | torch.device, model: nn.Module, loader: Iterable[
     if getattr(bare.forward, "__func__", None) is nn.Module.forward:
         bare = getattr(bare, "module", bare)
     hits = Mean()
-    with _eval_mode([bare]), torch.no_grad():
+    with eval_mode([bare]), torch.no_grad():
         for *inputs, target in loader:
             hits += accuracy(bare(tocuda(rank, inputs)), tocuda(rank, target), dim=1)
     if not hits.count:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyloop.errors import FolderError
+from steadyloop.folder.media import is_media
 
 NAME = "metrics.jsonl"
 MAX_LINE_BYTES = 16 * 1024 * 1024
@@ -45,7 +46,7 @@ class History:
         start = self._file.seek(max(0, self._bytes - _TAIL_BYTES))
         return self._file.read(self._bytes - start)
 
-    def append(self, rows: Sequence[Mapping[str, float]]) -> None:
+    def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         if rows:
             self._write("".join([_line(row) for row in rows]).encode())
             self.rows += len(rows)
@@ -68,11 +69,16 @@ class History:
         self._file.close()
 
 
-def _line(row: Mapping[str, float]) -> str:
+def _line(row: Mapping[str, Any]) -> str:
     try:
         return _encode(row) + "\n"
     except ValueError:
-        return _encode({name: x if math.isfinite(x) else json.dumps(x) for name, x in row.items()}) + "\n"
+        return (
+            _encode(
+                {name: json.dumps(x) if type(x) is float and not math.isfinite(x) else x for name, x in row.items()}
+            )
+            + "\n"
+        )
 
 
 def _lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
@@ -98,12 +104,12 @@ def _measure(path: Path, rows: int) -> tuple[int, int]:
 
 
 def parse_row(line: bytes) -> dict[str, Any]:
-    """Raises ValueError unless the line is an object of numbers, with a step."""
+    """Raises ValueError unless the line is an object of numbers and media, with a step."""
     row = json.loads(line)
     if not isinstance(row, dict) or "step" not in row:
         raise ValueError("it has no step")
     for name, value in row.items():
-        if type(value) is not float and type(value) is not int:
+        if type(value) is not float and type(value) is not int and not is_media(value):
             try:
                 row[name] = float(value)  # JSON has no NaN or infinity, so those are text.
             except (TypeError, ValueError):

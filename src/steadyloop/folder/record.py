@@ -15,8 +15,8 @@ MAX_BYTES = 64 * 1024 * 1024
 STATUSES = ("running", "stopped", "failed", "finished")
 
 
-def new_record(config: dict[str, Any], seed: int) -> dict[str, Any]:
-    return {"format": FORMAT, "status": "running", "config": config, "seed": seed, "starts": []}
+def new_record(identity: str, config: dict[str, Any], seed: int) -> dict[str, Any]:
+    return {"format": FORMAT, "id": identity, "status": "running", "config": config, "seed": seed, "starts": []}
 
 
 def read_record(folder: Path) -> dict[str, Any]:

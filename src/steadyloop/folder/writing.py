@@ -7,6 +7,7 @@ import errno
 import itertools
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from steadyloop.checkpoint.atomic import atomic_path
 from steadyloop.errors import FolderError
 from steadyloop.folder import history, lock, record
 from steadyloop.folder.history import History
+from steadyloop.folder.media import MediaFiles
 from steadyloop.folder.shelf import Shelf
 
 LOG = "log.txt"
 PATCH = "code.patch"
+_NUMBERS = {int, float}
 RESTORING = ".restoring.tmp"  # present until a mirror has filled the folder
 # What file managers, notebooks and file systems leave in a folder that its owner considers empty.
 _CLUTTER = (
@@ -51,6 +54,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.shelf = Shelf(path)
+        self._media = MediaFiles(path)
         self.history: History | None = None
         self._messages: list[str] = []
         self._read_record()  # Refuse a foreign folder before leaving a lock file in it.
@@ -126,17 +130,19 @@ class RunFolder:
         with writing_to(self.path):
             patch_name, is_new = self._name_patch(patch, starts)
             start = {"time": round(time.time(), 3), **start, "patch": patch_name}
-            self.record = record.new_record(**settings) | {"starts": [*starts, start]}
+            identity = (self.record or {}).get("id") or uuid.uuid4().hex
+            self.record = record.new_record(identity, **settings) | {"starts": [*starts, start]}
             record.write_record(self.path, self.record)
             if patch_name and is_new:
                 with atomic_path(self.path / patch_name) as temporary:
                     temporary.write_bytes(patch)
 
-    def cut_back(self, serial: int, damaged: Sequence[Path], mark: Mapping[str, int]) -> int:
+    def cut_back(self, serial: int, step: int, damaged: Sequence[Path], mark: Mapping[str, int]) -> int:
         """Forget what came after a checkpoint, and return how many of the rows before it are missing."""
         with writing_to(self.path):
             self.shelf.cut_back(serial, damaged)  # First, since those checkpoints count on the longer history.
             self.history = History(self.path, mark)
+            self._media.cut_back(step, mark["rows"])
         self._write_messages()
         return mark["rows"] - self.history.rows
 
@@ -149,10 +155,23 @@ class RunFolder:
                 return path.name, False
         return (f"code-{len(starts) + 1}.patch" if (self.path / PATCH).exists() else PATCH), True
 
-    def append(self, rows: Sequence[Mapping[str, float]]) -> None:
-        if rows and self.history is not None:
-            with writing_to(self.history.path):
-                self.history.append(rows)
+    def append(self, rows: Sequence[dict[str, Any]]) -> None:
+        """Write rows. Media in them is replaced, in place, by what points to its file."""
+        if not rows or self.history is None:
+            return
+        with writing_to(self.history.path):
+            for number, row in enumerate(rows, self.history.rows):
+                if not _NUMBERS.issuperset(map(type, row.values())):
+                    for column, (name, value) in enumerate(row.items()):
+                        if not isinstance(value, (int, float)):
+                            row[name] = self._media.store(value, name, row["step"], number, column)
+            self.history.append(rows)
+
+    def sync(self) -> None:
+        """Make what was appended so far durable."""
+        self._media.sync()
+        if self.history is not None:
+            self.history.sync()
 
     def log(self, text: str) -> None:
         self._messages.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")

@@ -116,7 +116,7 @@ class Evaluator:
         with (
             contextlib.closing(feed),
             _main_ranks_buffers(modules, self._group),
-            _eval_mode(modules),
+            eval_mode(modules),
             randomness.forked(randomness.derive(self._key, rank)),
             torch.no_grad(),
         ):
@@ -165,7 +165,7 @@ def _modules_in(model: Any) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def _eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+def eval_mode(modules: list[nn.Module]) -> Iterator[None]:
     modes = [(layer, layer.training) for module in modules for layer in module.modules()]
     try:
         for module in modules:

@@ -13,6 +13,7 @@ import torch
 
 from steadyloop.errors import UnstorableError, UsageError
 from steadyloop.metrics.mean import Mean
+from steadyloop.metrics.media import Media
 
 RESERVED = ("step", "epoch", "time")
 MAX_NESTING = 16
@@ -54,11 +55,14 @@ def combine(cells: Iterable[Cell]) -> Sum:
 
 
 def reduce_by_name(ranks: Sequence[Mapping[str, Cell]]) -> dict[str, Cell]:
-    """Pool each name over the ranks that gave it."""
+    """Pool each name over the ranks that gave it. Of media, the lowest rank's is kept."""
     pooled: dict[str, Cell] = {}
     for cells in ranks:
         for name, cell in cells.items():
-            pooled[name] = combine([pooled[name], cell]) if name in pooled else cell
+            if name not in pooled:
+                pooled[name] = cell
+            elif not isinstance(cell, Media) and not isinstance(pooled[name], Media):
+                pooled[name] = combine([pooled[name], cell])
     return pooled
 
 
@@ -83,7 +87,8 @@ def capture(name: str, value: Any) -> Any:
     found = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.40}"
     raise UnstorableError(
         f"Cannot log {name!r}: it is a {type(value).__name__} {found}. Log a real number, a one-element tensor, "
-        "a Mean, or a dict of these. Reduce many values first, with .mean() or Mean(total, count)."
+        "a Mean, or a dict of these. Reduce many values first, with .mean() or Mean(total, count), or wrap the "
+        "value in an Image, a Text or a Histogram."
     )
 
 
@@ -140,7 +145,7 @@ class Ledger:
                 row[name] = value
             else:
                 for leaf, item in flatten({name: value}):
-                    self._add_one(leaf, capture(leaf, item))
+                    self._add_one(leaf, item if isinstance(item, Media) else capture(leaf, item))
 
     def _add_one(self, name: str, entry: Any) -> None:
         if not name or name in RESERVED:
@@ -150,6 +155,11 @@ class Ledger:
             )
         self._names.add(name)
         earlier = self.open.get(name)
+        if earlier is not None and (isinstance(earlier, Media) or isinstance(entry, Media)):
+            raise UsageError(
+                f"{name!r} was logged twice in one step, and media cannot be averaged. Give each a name of its own, "
+                "or log a batch of images as one Image."
+            )
         if isinstance(earlier, list):
             earlier.append(entry)
         else:
@@ -172,17 +182,20 @@ class Ledger:
 
     def peek(self, name: str) -> dict[str, Cell]:
         """The open row's cell of this name, if it has one."""
-        cells = {name: self.open[name]} if name in self.open else {}
+        cells = {name: self.open[name]} if name in self.open and not isinstance(self.open[name], Media) else {}
         resolve([cells])
         return cells
 
-    def absorb(self, ranks: Sequence[Sequence[Row]]) -> list[dict[str, float]]:
+    def absorb(self, ranks: Sequence[Sequence[Row]]) -> list[dict[str, Any]]:
         """Merge the drained rows of all ranks into history rows, and add them to the means."""
         rows = ranks[0] if len(ranks) == 1 else _merge(ranks)
         history, means = [], self.means
         for _, step, epoch, when, cells in rows:
-            values = {"step": step, "epoch": epoch, "time": round(when, 3)}
+            values: dict[str, Any] = {"step": step, "epoch": epoch, "time": round(when, 3)}
             for name, cell in cells.items():
+                if type(cell) is not float and isinstance(cell, Media):
+                    values[name] = cell
+                    continue
                 mean = means.get(name) or means.setdefault(name, [0.0, 0.0])
                 if type(cell) is not Sum:
                     values[name] = cell

@@ -51,7 +51,7 @@ class Meeting:
         self._loop = (0, 0)
         self._paces: dict[tuple[int, int], int] = {}
         self._last = (0, time.monotonic())
-        self._unshown: list[dict[str, float]] = []
+        self._unshown: list[dict[str, Any]] = []
         self._shown_at = -math.inf
 
     def hurry(self) -> None:
@@ -109,11 +109,13 @@ class Meeting:
         self.show()
         return reduce_by_name([note.cells for note in notes])
 
-    def write(self, rows: list[dict[str, float]]) -> None:
+    def write(self, rows: list[dict[str, Any]]) -> None:
         parts = self._parts
         if parts.folder is not None:
             parts.folder.append(rows)
             self._unshown += rows
+            if parts.trackers is not None and rows:
+                parts.trackers.push(rows)
         for warning in parts.guard.check(rows, parts.ledger.means):
             parts.say(warning, "warning")
 

@@ -21,6 +21,8 @@ from steadyloop.trackers.console import Console
 
 if TYPE_CHECKING:
     from steadyloop.folder.mirror import Mirror
+    from steadyloop.run.listeners import Listener
+    from steadyloop.trackers.dispatch import Dispatcher
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Parts:
     group: Group = field(default_factory=Group)
     folder: RunFolder | None = None  # on rank 0 alone
     mirror: Mirror | None = None  # likewise
+    trackers: Dispatcher | None = None  # likewise
+    listener: Listener | None = None
     weight: RankWeight = field(default_factory=RankWeight)
     conditions: dict[str, Any] = field(default_factory=dict)
     cursor: Cursor = field(default_factory=Cursor)

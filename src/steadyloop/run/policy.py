@@ -85,7 +85,7 @@ class Watch:
         self.best: float | None = None
         self.checkpoint: int | None = None  # the serial number of the checkpoint that holds the best weights
         self.stale = 0
-        self.seen = False
+        self.seen = 0  # how many values there were
 
     @property
     def exhausted(self) -> bool:
@@ -93,7 +93,7 @@ class Watch:
 
     def improves(self, value: float) -> bool:
         """Take in a value, and say whether it is strictly the best so far."""
-        self.seen = True
+        self.seen += 1
         if math.isnan(value) or (self.best is not None and self.sign * value <= self.sign * self.best):
             self.stale += 1
             return False
@@ -141,7 +141,7 @@ class LossGuard:
             index: name
             for name in reversed(losses)
             for index, row in enumerate(rows)
-            if not math.isfinite(row.get(name, 0.0))
+            if isinstance(value := row.get(name), float) and not math.isfinite(value)
         }
         warnings = []
         for index, name in sorted(bad.items()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import sys
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -266,8 +266,10 @@ class Resume:
         start = {"step": 0, "checkpoint": None, **details, **self.plan.start, "changes": self.plan.changes}
         start |= {"device": parts.conditions["device"], "world_size": parts.group.world_size}
         folder.begin({"config": parts.config, "seed": parts.seed}, start, self._patch)
-        parts.log(f"Started at step {start['step']}: {sys.orig_argv}")
-        if lost := folder.cut_back(serial, self.plan.damaged, mark):
+        parts.log(f"Started at step {start['step']}: {start['command']}")
+        if lost := folder.cut_back(serial, start["step"], self.plan.damaged, mark):
             parts.say(f"{history.NAME} lacks {lost} rows that were written before the checkpoint.", "warning")
+        if parts.trackers is not None and folder.record is not None:
+            parts.trackers.start(parts.path, copy.deepcopy(folder.record), start["step"], mark["rows"] - lost)
         if parts.mirror is not None:
             parts.mirror.begin(self._fresh)

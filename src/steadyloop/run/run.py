@@ -23,7 +23,7 @@ from steadyloop.distributed.ranks import check_source
 from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import UsageError, whole_number
 from steadyloop.metrics.evaluation import Evaluator, Score
-from steadyloop.metrics.ledger import capture, flatten, resolve, value_of
+from steadyloop.run.best import weigh
 from steadyloop.run.iterable import LoopIterable, SizedLoopIterable, loop_iterable
 from steadyloop.run.parts import Parts
 from steadyloop.run.policy import LossGuard, SavePolicy, Watch
@@ -51,7 +51,7 @@ class Run:
         allow_change: Config keys that may differ on resume: dotted names, their parents, or patterns.
         fresh: Move an existing run aside and start over.
         deterministic: Use deterministic kernels, which an exact resume on CUDA needs.
-        trackers: Reserved; must be empty.
+        trackers: "tensorboard", "wandb", "mlflow", or tracker objects. They follow the history, also across a resume.
         mirror: An fsspec URL that gets a copy of the run, and fills the folder when that is empty.
         progress: Show progress and evaluations. Notices are always shown.
         device: By default a GPU if there is one, else the CPU.
@@ -80,8 +80,6 @@ class Run:
     ) -> None:
         if not isinstance(folder, (str, os.PathLike)):
             raise UsageError(f"folder is {folder!r}. Pass a path such as 'runs/first'.")
-        if trackers:
-            raise UsageError("This version has no trackers. Leave them out.")
         self._parts = Parts(
             Path(folder).expanduser().absolute(),  # The script may change its directory.
             snapshot(config),
@@ -97,6 +95,7 @@ class Run:
             "fresh": fresh,
             "deterministic": deterministic,
             "device": device,
+            "trackers": trackers,
             "mirror": os.fspath(mirror) if isinstance(mirror, os.PathLike) else mirror,
         }
         self._open: Session | None = None
@@ -258,7 +257,7 @@ class Run:
         return loop_iterable(lambda: self._session.loops.steps(count), count)
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Add to this step's row of the history: numbers, one-element tensors, `Mean`s, and dicts of these.
+        """Add to this step's row of the history: numbers, one-element tensors, `Mean`s, media, and dicts of these.
 
         A name that is given twice in a step, or by several ranks, is averaged. Nothing waits for the device.
         """
@@ -271,23 +270,7 @@ class Run:
             if parts.weight.value:  # What a rank finds on a stand-in batch does not count.
                 parts.ledger.add(given)
             if parts.watch.name in parts.ledger.open or not parts.weight.value:
-                self._weigh(session, given)
-
-    def _weigh(self, session: Session, values: Mapping[str, Any]) -> None:
-        """Keep the weights if the watched name is among these values and has improved."""
-        parts, watch = self._parts, self._parts.watch
-        cells = {name: capture(name, value) for name, value in flatten(values) if name == watch.name}
-        if not cells or watch.name is None:
-            return
-        resolve([cells])
-        cells = cells if parts.weight.value else {}
-        if watch.improves(value_of(session.meeting.hold(f"logging {watch.name!r}", cells)[watch.name])):
-            if parts.registry.objects:
-                session.checkpoints.save_weights(best=True)
-        elif watch.exhausted and parts.cursor.outer is not None and not session.meeting.stopping:
-            parts.say(f"Stopping: {watch.name} has not improved on {watch.best:.6g} for {watch.stale} values.")
-            session.meeting.stopping = True
-            session.meeting.hurry()
+                weigh(parts, session, given)
 
     def mean(self, name: str) -> float:
         """The mean of a logged name over this epoch so far, across restarts. All ranks must call it.

@@ -129,8 +129,7 @@ class Saver:
         if self._group.world_size > 1:
             wait_until_visible(staging / name for entry in entries.values() for name in entry["files"])
         with writing_to(folder.path):
-            if folder.history is not None:
-                folder.history.sync()  # The checkpoint counts on the rows before it.
+            folder.sync()  # The checkpoint counts on the rows before it.
             store.commit(staging, target, entries, meta, before_rename=folder.lock.check)
         if "place" in meta:
             folder.note_save()

@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RunFolder
 from steadyloop.run.checkpoints import Checkpoints
 from steadyloop.run.environment import deterministic_kernels, pick_device
+from steadyloop.run.listeners import Dismissed, listener_of
 from steadyloop.run.loops import Loops
 from steadyloop.run.meeting import Meeting
 from steadyloop.run.parts import Parts
@@ -48,8 +50,10 @@ class Session:
         deterministic: bool,
         device: torch.device | str | int | None,
         mirror: str | None,
+        trackers: Any,
     ) -> None:
         self._parts = parts
+        self._mirror_url, self._tracker_specs = mirror, trackers
         self._leaving = False
         self._signals = Signals(self._defer)
         with contextlib.ExitStack() as stack:
@@ -61,7 +65,7 @@ class Session:
             try:
                 # An automatic restart repeats the command, and must not discard what the first attempt did.
                 restarted = any(parts.group.exchange(launch.restarted(), "the start"))
-                self._open(stack, allow_change, fresh and not restarted, mirror)
+                self._open(stack, allow_change, fresh and not restarted)
             except BaseException as error:
                 self._job.fail(_describe(error))
                 raise
@@ -76,12 +80,15 @@ class Session:
         parts.group = self._job.group
         self._job.watch(self._has_passed, self._on_failure_elsewhere)
 
-    def _open(self, stack: contextlib.ExitStack, allow_change: Sequence[str], fresh: bool, mirror: str | None) -> None:
+    def _open(self, stack: contextlib.ExitStack, allow_change: Sequence[str], fresh: bool) -> None:
         parts = self._parts
         stack.callback(parts.console.close)
         stack.callback(parts.registry.close)
+        parts.listener = listener_of(parts.path)
         self._agree_on_arguments()
-        parts.group.from_main(lambda: self._claim_folder(stack, mirror), "the start")
+        if parts.listener is not None:
+            parts.listener.opened(parts.watch.name, parts.watch.sign > 0)
+        parts.group.from_main(lambda: self._claim_folder(stack), "the start")
         wait_until_visible([parts.path / lock.NAME])
         committed = parts.mirror.sync if parts.mirror else lambda: None
         self.saver = Saver(parts.path, parts.folder, self._job.saving_group, parts.keep, committed)
@@ -108,20 +115,30 @@ class Session:
                 )
         parts.path, parts.config = parts.group.broadcast((parts.path, parts.config), "the start")
 
-    def _claim_folder(self, stack: contextlib.ExitStack, mirror: str | None) -> None:
+    def _claim_folder(self, stack: contextlib.ExitStack) -> None:
         parts = self._parts
-        if mirror is not None:
+        if self._tracker_specs:
+            from steadyloop.trackers.dispatch import Dispatcher
+
+            parts.trackers = Dispatcher(self._tracker_specs, parts.say)
+        if self._mirror_url is not None:
             from steadyloop.folder.mirror import Mirror
 
-            parts.mirror = Mirror(mirror, parts.path, parts.say)
+            parts.mirror = Mirror(self._mirror_url, parts.path, parts.say)
         parts.folder = RunFolder(parts.path)
         stack.callback(parts.folder.close)
-        stack.callback(self._close_mirror, wait=False)
+        stack.callback(self._close_copies, "failed", wait=False)
 
-    def _close_mirror(self, wait: bool) -> None:
-        mirror, self._parts.mirror = self._parts.mirror, None
-        if mirror is not None:
-            mirror.close(wait)
+    def _close_copies(self, status: str, wait: bool) -> None:
+        """The mirror first: after a signal there may be time for only one of them."""
+        parts = self._parts
+        (mirror, trackers), parts.mirror, parts.trackers = (parts.mirror, parts.trackers), None, None
+        try:
+            if mirror is not None:
+                mirror.close(wait)
+        finally:
+            if trackers is not None:
+                trackers.close(status, wait)
 
     def _prepare_reading(self, resume: Resume, owner: threading.Thread) -> int | None:
         if threading.current_thread() is owner and self._parts.group.world_size == 1:  # One rank may read alone.
@@ -148,7 +165,7 @@ class Session:
         self._leaving = True
         halt = self.loops.halt or (KeyboardInterrupt() if self._signals.insisted else None)
         with self._cleanup:
-            if error is None and isinstance(halt, (KeyboardInterrupt, Stopped)):
+            if error is None and isinstance(halt, (KeyboardInterrupt, Stopped, Dismissed)):
                 self._abort(halt)  # The script caught it, and went on to wind down in its own way.
                 return
             if error is not None:
@@ -177,13 +194,14 @@ class Session:
                 )
             parts.log(f"Finished at step {parts.cursor.step}.")
             self._record("finished")
-        self._close_mirror(wait=True)
+        self._close_copies("finished", wait=True)
 
     def _abort(self, error: BaseException) -> None:
         """Leave without a new checkpoint, and without hiding `error` behind another."""
         parts = self._parts
         alone, by_signal = parts.group.world_size == 1, isinstance(error, (KeyboardInterrupt, Stopped))
-        together = by_signal and self.meeting.signal is not None and not self._signals.insisted
+        agreed = isinstance(error, Dismissed) or (by_signal and self.meeting.signal is not None)
+        together = agreed and not self._signals.insisted
         self.loops.halt = self.loops.halt or error
         parts.console.close()
         if isinstance(error, Exception) and self.loops.cold and not isinstance(error, SteadyloopError):
@@ -193,14 +211,18 @@ class Session:
             self._add_note(error, f"The first cause was elsewhere. {first_cause}")
         if not parts.cursor.replaying:
             with contextlib.suppress(Exception):
-                if alone:
+                if isinstance(error, Dismissed):  # The row with the deciding value is still open.
+                    parts.end_row()
+                    self.meeting.hold("the end of a dismissed run")
+                elif alone:
                     self.meeting.write(parts.ledger.absorb([parts.ledger.drain()]))
             if not self._signals.insisted:
                 self.saver.join(None if alone or together else _SAVE_SECONDS_AFTER_A_FAILURE)
             self._record_abort(error, first_cause)
         if by_signal and (alone or together):  # First, since the mirror may take longer than the job has left.
             self._requeue(self.meeting.signal or self._signals.received)
-        self._close_mirror(wait=(alone or together) and not self._signals.insisted)
+        status = "failed" if first_cause is not None or isinstance(error, Exception) else "stopped"
+        self._close_copies(status, wait=(alone or together) and not self._signals.insisted)
 
     def _record_abort(self, error: BaseException, first_cause: str | None) -> None:
         parts = self._parts
@@ -213,7 +235,10 @@ class Session:
             self._record_failure(first_cause or _describe(error))
             return
         where = "from the top" if self.saver.last is None else f"from {self.saver.last.name}"
-        parts.say(f"Stopped at step {parts.cursor.step}. The same command continues {where}.")
+        if isinstance(error, Dismissed):
+            parts.log(f"Pruned at step {parts.cursor.step}.")
+        else:
+            parts.say(f"Stopped at step {parts.cursor.step}. The same command continues {where}.")
         with contextlib.suppress(SteadyloopError):
             self._record("stopped")
 
