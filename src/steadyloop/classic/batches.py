@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from steadyloop.classic.failures import FailedTypeCheck
 from steadyloop.data.batches import to_device
 from steadyloop.data.loader import Loader
-from steadyloop.data.samplers import _layers
+from steadyloop.data.samplers import layers_of
 from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import UsageError
 from steadyloop.metrics.evaluation import eval_mode
@@ -93,7 +93,7 @@ class DataIterator:
         if not isinstance(self.loader, DataLoader):  # A Loader counts its own passes.
             return
         batches = self.loader.batch_sampler
-        for sampler in _layers(self.loader.sampler if batches is None else batches):
+        for sampler in layers_of(self.loader.sampler if batches is None else batches):
             if callable(getattr(sampler, "set_epoch", None)):
                 self._epoch = getattr(sampler, "epoch", self._epoch) + 1
                 sampler.set_epoch(self._epoch)

@@ -33,7 +33,7 @@ class PyTorchLightningPruningCallback(_EarlyStopping):
     """An `EarlyStopping` that also reports `monitor` to an Optuna trial once an epoch, and raises `TrialPruned`.
 
     It works with the `Trainer` of `lightning` and of `pytorch_lightning`. `kwargs` go to `EarlyStopping`. The sanity
-    check is not reported, nor is an epoch that logged no new value. The modern equivalent is a sweep over `Run`s
+    check is not reported, nor is an epoch that logged no new value. The modern equivalent is `sl.sweep` over `Run`s
     that watch a name with `minimize=` or `maximize=`.
     """
 

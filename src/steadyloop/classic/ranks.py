@@ -63,10 +63,10 @@ def init_distributed_mode(args: Any) -> None:
     env = os.environ
     url = getattr(args, "dist_url", "env://")
     if env.get("RANK") and env.get("WORLD_SIZE"):
-        args.world_size = launch._number(env, "WORLD_SIZE", 1)
-        args.rank = launch._number(env, "RANK", 0, args.world_size - 1)
-        args.gpu = launch._number(env, "LOCAL_RANK", 0)
-    elif env.get("SLURM_PROCID") and (launch._in_step(env) or not env.get("SLURM_JOB_ID")):
+        args.world_size = launch.read_number(env, "WORLD_SIZE", 1)
+        args.rank = launch.read_number(env, "RANK", 0, args.world_size - 1)
+        args.gpu = launch.read_number(env, "LOCAL_RANK", 0)
+    elif env.get("SLURM_PROCID") and (launch.in_srun_step(env) or not env.get("SLURM_JOB_ID")):
         _read_slurm(args, url)
     else:
         print("Not using distributed mode")
@@ -83,10 +83,10 @@ def init_distributed_mode(args: Any) -> None:
 def _read_slurm(args: Any, url: str) -> None:
     env = os.environ
     sizes = [name for name in ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") if env.get(name)]
-    args.world_size = launch._number(env, sizes[0], 1) if sizes else getattr(args, "world_size", 1)
-    args.rank = launch._number(env, "SLURM_PROCID", 0, args.world_size - 1)
+    args.world_size = launch.read_number(env, sizes[0], 1) if sizes else getattr(args, "world_size", 1)
+    args.rank = launch.read_number(env, "SLURM_PROCID", 0, args.world_size - 1)
     gpus = torch.cuda.device_count()
-    args.gpu = args.rank % gpus if gpus else launch._count(env, "SLURM_LOCALID")
+    args.gpu = args.rank % gpus if gpus else launch.read_count(env, "SLURM_LOCALID")
     # srun names no meeting point, and env:// needs one.
     if url == "env://" and env.get("SLURM_STEP_NODELIST") and (job := launch.detect()):
         env.setdefault("MASTER_ADDR", job.address)

@@ -51,7 +51,7 @@ class WandbUrls:
 
 
 class Wandb:
-    """The process's one W&B run. The modern equivalent is a W&B tracker in `Run(trackers=...)`."""
+    """The process's one W&B run. The modern equivalent is `Run(trackers=["wandb"])`."""
 
     IS_ACTIVE = False
 

@@ -25,7 +25,7 @@ def standard_shuffle(sampler: Any, samples: int | None) -> bool | None:
 
 def splits_by_rank(sampler: Any) -> bool:
     """Whether the sampler follows DistributedSampler's convention for yielding one rank's share."""
-    for layer in _layers(sampler):
+    for layer in layers_of(sampler):
         for name in ("num_replicas", "world_size"):
             count = getattr(layer, name, None)
             if isinstance(count, int) and count > 1:
@@ -67,13 +67,13 @@ def draw(sampler: Any, key: int, epoch: int, at_once: int) -> Iterator[Any]:
 
 def _begin(sampler: Any, generators: Generators, key: int, epoch: int) -> None:
     generators.seed(derive(key, "sampler"))
-    for layer in _layers(sampler):
+    for layer in layers_of(sampler):
         if callable(getattr(layer, "set_epoch", None)):
             layer.set_epoch(epoch)
             return
 
 
-def _layers(sampler: Any) -> Iterator[Any]:
+def layers_of(sampler: Any) -> Iterator[Any]:
     """The sampler and those that it wraps, outermost first."""
     for _ in range(8):
         if sampler is None:

@@ -47,7 +47,7 @@ def detect(env: Mapping[str, str] = os.environ) -> Launch | None:
     # Batch scripts often export WORLD_SIZE for srun's tasks. Without RANK, that is not torchrun's doing.
     if env.get("RANK") or (env.get("WORLD_SIZE") and not env.get("SLURM_JOB_ID")):
         return _from_torchrun(env)
-    return _from_srun(env) if _in_step(env) else None
+    return _from_srun(env) if in_srun_step(env) else None
 
 
 def restarted(env: Mapping[str, str] = os.environ) -> bool:
@@ -55,31 +55,31 @@ def restarted(env: Mapping[str, str] = os.environ) -> bool:
 
     Under torchrun on several nodes the answer can differ between nodes, so the ranks must pool theirs.
     """
-    return any(_count(env, name) > 0 for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    return any(read_count(env, name) > 0 for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
 
 
 def _from_torchrun(env: Mapping[str, str]) -> Launch | None:
-    world_size = _number(env, "WORLD_SIZE", 1)
+    world_size = read_number(env, "WORLD_SIZE", 1)
     if world_size == 1:
         return None
     # A node that restarts because another one failed does not count that, so only a lone node's count is shared.
-    one_node = _count(env, "GROUP_WORLD_SIZE") <= 1
-    restarts = _count(env, "TORCHELASTIC_RESTART_COUNT") if one_node else "any"
+    one_node = read_count(env, "GROUP_WORLD_SIZE") <= 1
+    restarts = read_count(env, "TORCHELASTIC_RESTART_COUNT") if one_node else "any"
     return Launch(
-        rank=_number(env, "RANK", 0, world_size - 1),
+        rank=read_number(env, "RANK", 0, world_size - 1),
         world_size=world_size,
-        local_rank=_number(env, "LOCAL_RANK", 0, world_size - 1),
+        local_rank=read_number(env, "LOCAL_RANK", 0, world_size - 1),
         address=_text(env, "MASTER_ADDR"),
-        port=_number(env, "MASTER_PORT", 1, 65535),
+        port=read_number(env, "MASTER_PORT", 1, 65535),
         attempt=f"torchrun-{env.get('TORCHELASTIC_RUN_ID', 'none')}-{world_size}-{restarts}",
     )
 
 
-def _in_step(env: Mapping[str, str]) -> bool:
+def in_srun_step(env: Mapping[str, str]) -> bool:
     """Whether srun started this as a task. A batch script has SLURM_NTASKS and SLURM_PROCID too, but runs once."""
     if not env.get("SLURM_STEP_ID") or env["SLURM_STEP_ID"].startswith("-"):
         return False
-    if _number(env, "SLURM_STEP_ID", 0) >= _FIRST_SPECIAL_STEP:
+    if read_number(env, "SLURM_STEP_ID", 0) >= _FIRST_SPECIAL_STEP:
         return False
     return not _in_batch_script(env) and not _typed_at_a_prompt(env)
 
@@ -87,14 +87,14 @@ def _in_step(env: Mapping[str, str]) -> bool:
 def _in_batch_script(env: Mapping[str, str]) -> bool:
     """A job that was submitted from within a step inherits that step's variables, so look at the task itself."""
     try:
-        return b"/slurm_script\0" in Path(f"/proc/{_count(env, 'SLURM_TASK_PID')}/cmdline").read_bytes()
+        return b"/slurm_script\0" in Path(f"/proc/{read_count(env, 'SLURM_TASK_PID')}/cmdline").read_bytes()
     except OSError:
         return False
 
 
 def _typed_at_a_prompt(env: Mapping[str, str]) -> bool:
     """Whether the shell of `srun --ntasks=4 --pty bash` started this, and so no other task runs it."""
-    if not env.get("SLURM_PTY_PORT") or _count(env, "SLURM_TASK_PID") == os.getpid():
+    if not env.get("SLURM_PTY_PORT") or read_count(env, "SLURM_TASK_PID") == os.getpid():
         return False
     # The tasks of an srun that is typed there inherit SLURM_PTY_PORT, but not the terminal.
     try:
@@ -105,19 +105,19 @@ def _typed_at_a_prompt(env: Mapping[str, str]) -> bool:
 
 
 def _from_srun(env: Mapping[str, str]) -> Launch | None:
-    world_size = _number(env, "SLURM_STEP_NUM_TASKS", 1)
+    world_size = read_number(env, "SLURM_STEP_NUM_TASKS", 1)
     if world_size == 1:
         return None
-    job, step = _number(env, "SLURM_JOB_ID", 0), _number(env, "SLURM_STEP_ID", 0)
+    job, step = read_number(env, "SLURM_JOB_ID", 0), read_number(env, "SLURM_STEP_ID", 0)
     # The stride keeps the first steps of neighbouring jobs apart, such as array tasks that share a node.
     port = _PORTS[(job * 101 + step) % len(_PORTS)]
     return Launch(
-        rank=_number(env, "SLURM_PROCID", 0, world_size - 1),
+        rank=read_number(env, "SLURM_PROCID", 0, world_size - 1),
         world_size=world_size,
-        local_rank=_number(env, "SLURM_LOCALID", 0, world_size - 1),
+        local_rank=read_number(env, "SLURM_LOCALID", 0, world_size - 1),
         address=env.get("MASTER_ADDR", "").strip() or _first_host(_text(env, "SLURM_STEP_NODELIST")),
-        port=_number(env, "MASTER_PORT", 1, 65535) if env.get("MASTER_PORT") else port,
-        attempt=f"slurm-{job}-{step}-{_count(env, 'SLURM_RESTART_COUNT')}",
+        port=read_number(env, "MASTER_PORT", 1, 65535) if env.get("MASTER_PORT") else port,
+        attempt=f"slurm-{job}-{step}-{read_count(env, 'SLURM_RESTART_COUNT')}",
     )
 
 
@@ -146,7 +146,7 @@ def _text(env: Mapping[str, str], name: str) -> str:
     raise UsageError(f"This looks like a job of several processes, but {name} is not set. {_remedy(name)}")
 
 
-def _number(env: Mapping[str, str], name: str, least: int, most: int | None = None) -> int:
+def read_number(env: Mapping[str, str], name: str, least: int, most: int | None = None) -> int:
     text = _text(env, name)
     if re.fullmatch(r"[0-9]{1,18}", text) and least <= int(text) and (most is None or int(text) <= most):
         return int(text)
@@ -154,5 +154,5 @@ def _number(env: Mapping[str, str], name: str, least: int, most: int | None = No
     raise UsageError(f"{name} must be an integer {bounds}, but is {text[:200]!r}. {_remedy(name)}")
 
 
-def _count(env: Mapping[str, str], name: str) -> int:
-    return _number(env, name, 0) if env.get(name) else 0
+def read_count(env: Mapping[str, str], name: str) -> int:
+    return read_number(env, name, 0) if env.get(name) else 0
