@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
-import random
 import re
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,12 +13,13 @@ from urllib.parse import unquote
 
 from steadyloop.checkpoint.atomic import atomic_path
 from steadyloop.errors import MissingExtraError, UsageError, import_extra
+from steadyloop.private_random import NETWORK_CLIENTS, keep_off_the_global_generator
 
 BLOCK = 16 << 20
 _MAX_PARTS = 9000  # S3 takes 10,000 in one upload.
 _LOGIN = re.compile(r"(?<=://)((?:(?!://).)*)@")
 _QUERY = re.compile(r"\?(\S*)")
-_CLIENTS = ("fsspec", "s3fs", "gcsfs", "adlfs", "botocore", "aiobotocore", "aiohttp", "urllib3", "google", "azure")
+_CLIENTS = ("fsspec", "s3fs", "gcsfs", "adlfs", *NETWORK_CLIENTS)
 
 
 class AbandonedError(Exception):
@@ -45,7 +43,7 @@ class Remote:
         self.abandoned = False
         self.progressed = time.monotonic()
         self._done: set[tuple[str, int]] = set()
-        _keep_off_the_global_generator()
+        keep_off_the_global_generator(_CLIENTS)
 
     def _connect(self, url: str) -> tuple[Any, str]:
         fsspec = import_extra("fsspec", "s3")
@@ -165,18 +163,3 @@ class Remote:
             with contextlib.suppress(OSError):  # It is not empty yet.
                 self._fs.rmdir(path.rpartition("/")[0])
         self.note_progress(name, -1)
-
-
-def _keep_off_the_global_generator() -> None:
-    """Give the storage clients a `random` module of their own.
-
-    They draw from it to spread out retries and renewals of credentials. From the mirror's thread, that would take
-    numbers out of the training run's sequence at unrepeatable moments.
-    """
-    spec = random.__spec__
-    assert spec is not None and spec.loader is not None
-    private = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(private)
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in _CLIENTS and getattr(module, "__dict__", {}).get("random") is random:
-            vars(module)["random"] = private

@@ -1,0 +1,37 @@
+"""`steadyloop sync`: send a run's history to a tracker afterwards."""
+
+from __future__ import annotations
+
+import argparse
+
+from steadyloop.trackers.console import Console
+
+EXAMPLES = (
+    "examples:\n"
+    "  steadyloop sync runs/image --to tensorboard\n"
+    "  WANDB_PROJECT=digits steadyloop sync runs/image --to wandb\n"
+    "  MLFLOW_TRACKING_URI=sqlite:///mlflow.db steadyloop sync runs/image --to mlflow"
+)
+
+
+def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "sync",
+        help="send a run's history to TensorBoard, W&B or MLflow",
+        description="Send a run's config, metrics and media to a tracker. Repeating this doubles nothing.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument("folder", metavar="RUN", help="the folder of a run that is not live")
+    parser.add_argument(
+        "--to", required=True, action="append", metavar="NAME", help="tensorboard, wandb or mlflow; may be repeated"
+    )
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from steadyloop.trackers.sync import sync
+
+    rows = sync(arguments.folder, arguments.to)
+    Console().say(f"All {rows} rows of {arguments.folder} are in {' and '.join(arguments.to)}.")

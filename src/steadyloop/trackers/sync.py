@@ -1,0 +1,51 @@
+"""Send a run's history to trackers afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from steadyloop.errors import SteadyloopError
+from steadyloop.folder.history import read_history
+from steadyloop.folder.lock import FolderLock
+from steadyloop.folder.record import read_record
+from steadyloop.folder.writing import writing_to
+from steadyloop.trackers.console import Console
+from steadyloop.trackers.delivery import Delivery
+from steadyloop.trackers.dispatch import resolve
+from steadyloop.trackers.protocol import Tracker
+
+
+def sync(folder: str | os.PathLike[str], to: str | Tracker | Sequence[str | Tracker]) -> int:
+    """Send the rows that each tracker still lacks, and return the length of the history.
+
+    `to` is what `Run(trackers=...)` takes. Repeating this doubles nothing. A live run is refused, and a tracker
+    that fails is an error, after the others have had their turn.
+    """
+    path = Path(folder).expanduser()
+    read_record(path)  # Refuse a foreign folder before leaving a lock file in it.
+    trackers = resolve(to)
+    with writing_to(path):
+        lock = FolderLock(path)
+    with contextlib.ExitStack() as stack:
+        stack.callback(lock.release)
+        record = read_record(path)
+        record.setdefault("id", hashlib.sha256(json.dumps(record["starts"][:1]).encode()).hexdigest()[:32])
+        rows = step = 0
+        for row in read_history(path):
+            rows, step = rows + 1, row["step"]
+        deliveries = [Delivery(name, tracker, Console().say) for name, tracker in trackers.items()]
+        for delivery in deliveries:
+            stack.callback(delivery.abandon)
+            delivery.end("failed" if record["status"] == "running" else record["status"])
+            delivery.start(path, record, step, rows)
+            delivery.thread.join()
+    if failures := [f"{delivery.name} ({delivery.error})" for delivery in deliveries if delivery.error]:
+        raise SteadyloopError(
+            f"Could not send {path} to {', '.join(failures)}. Mend that and repeat this; it goes on where it stopped."
+        )
+    return rows

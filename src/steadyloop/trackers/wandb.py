@@ -1,0 +1,87 @@
+"""Send a run to Weights & Biases, as one run over all of its starts."""
+
+from __future__ import annotations
+
+import contextlib
+import html
+import importlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from steadyloop.errors import UsageError, import_extra
+from steadyloop.trackers.protocol import Row, RunInfo, media, numbers, skipping
+
+ROWS = "steadyloop/rows"
+_OURS = ("id", "resume", "resume_from", "fork_from", "reinit", "config")
+
+
+class WandB:
+    """`options` go to `wandb.init`: `entity`, `name`, `group`, `tags`, `mode`, `settings` and so on."""
+
+    def __init__(self, project: str | None = None, **options: Any) -> None:
+        if taken := [name for name in _OURS if name in options]:
+            raise UsageError(f"WandB sets {taken[0]} itself, from the Run. Leave it out.")
+        self._options = {"project": project, **options}
+        self._wandb = import_extra("wandb", "wandb")
+        # Now, since a loader's worker that is forked during an import can never import that module itself.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("PIL.Image").preinit()
+
+    def start(self, run: RunInfo, /) -> int:
+        self._run = run
+        options = {"dir": str(run.directory), **self._options}
+        given = options.pop("settings", None) or {}
+        given = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
+        # Capturing the console would swap sys.stderr under the progress bar.
+        settings = {"console": "off", "quiet": True, **given}
+        defaults = self._wandb.setup().settings
+        if not (settings.get("run_name") or defaults.run_name):
+            options.setdefault("name", run.name)
+        offline = (options.get("mode") or settings.get("mode") or defaults.mode) in ("offline", "dryrun")
+        self._client = client = self._wandb.init(
+            id=run.id, resume=None if offline else "allow", reinit="create_new", settings=settings, **options
+        )
+        try:
+            about = {"seed": run.seed, "folder": str(run.folder), "starts": run.starts}
+            client.config.update({**run.config, "steadyloop": about}, allow_val_change=True)
+            # W&B drops rows below its own highest step, so that one only counts calls, and ours is a field.
+            client.define_metric("step", hidden=True)
+            client.define_metric(ROWS, hidden=True)
+            client.define_metric("*", step_metric="step")
+            # The client buffers rows, so only the server knows which of them outlived a kill. An offline run
+            # cannot be continued: each start writes the whole history.
+            self._rows = 0 if offline else min(int(client.summary.get(ROWS) or 0), run.rows)
+        except Exception:
+            client.finish(exit_code=1)  # Or the next attempt would find the id in use.
+            raise
+        self._taken = 0
+        return self._rows
+
+    def log(self, rows: Sequence[Row], /) -> None:
+        for row in rows[self._taken :]:  # After a failure, the same rows come again.
+            values: dict[str, Any] = {"step": row["step"], **dict(numbers(row)), ROWS: self._rows + 1}
+            if row.get("epoch") is not None:
+                values["epoch"] = row["epoch"]
+            for name, value in media(row):
+                with skipping(self._run, name):
+                    values[name] = self._convert(value)
+            self._client.log(values)
+            self._rows, self._taken = self._rows + 1, self._taken + 1
+        self._taken = 0
+
+    def close(self, status: str, /) -> None:
+        self._client.summary["steadyloop/status"] = status
+        self._client.finish(exit_code=int(status == "failed"))
+
+    def _convert(self, value: dict[str, Any]) -> Any:
+        path = self._run.path(value)
+        if value["media"] == "image":
+            return self._wandb.Image(str(path), caption=value.get("caption"))
+        if value["media"] == "text":
+            return self._wandb.Html(f"<pre>{html.escape(path.read_text('utf-8'))}</pre>", inject=False)
+        if value["media"] == "histogram":
+            bins = json.loads(path.read_bytes())
+            return self._wandb.Histogram(np_histogram=(bins["counts"], bins["edges"]))
+        self._client.save(str(path), base_path=str(self._run.folder), policy="now", glob=False)
+        return value["path"]
