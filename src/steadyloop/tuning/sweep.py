@@ -1,0 +1,177 @@
+"""`sweep`: be one of the workers that train a folder's trials."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import signal
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyloop.distributed import launch, ranks, slurm
+from steadyloop.distributed.job import DistributedJob, Job
+from steadyloop.errors import RequeueError, SteadyloopError, Stopped, UsageError, import_extra, whole_number
+from steadyloop.run.environment import pick_device
+from steadyloop.run.signals import Signals
+from steadyloop.trackers.console import Console
+from steadyloop.tuning.attempt import Attempt, Train
+from steadyloop.tuning.board import Board
+from steadyloop.tuning.space import Space
+from steadyloop.tuning.summary import Sweep, Trial, show
+
+EARLY_FAILURES = 5
+POLL_SECONDS = 1.0
+
+
+def sweep(
+    train: Train,
+    space: Mapping[str, Any],
+    folder: str | os.PathLike[str],
+    trials: int,
+    *,
+    sampler: Any = "tpe",
+    pruner: Any = "median",
+    storage: Any = None,
+    seed: int = 0,
+    tries: int = 3,
+    wait: bool = False,
+    progress: bool = True,
+) -> Sweep:
+    """Train `trials` points of `space`, each in a run folder of its own, and return them ranked.
+
+    Any number of workers join by making the same call. A trial whose worker was killed continues from its
+    checkpoint. Under torchrun or srun all ranks must call this, and together they are one worker.
+
+    Args:
+        train: `train(params, folder)` opens a `Run` on that folder, whose `maximize` or `minimize` names the
+            value to compare. The trial's value is the best that it logs.
+        space: By name: a list of choices, a range `(low, high)`, `log_range`, `powers_of_two`, a fixed value,
+            or a dict of these. A range between two ints yields ints.
+        folder: Holds the trials' folders, sweep.json and best.yaml. All workers must share it.
+        trials: How many there are in all, failed ones included. Raise it to continue a sweep.
+        sampler: "tpe", "random" or an Optuna sampler.
+        pruner: "median", "halving", None or an Optuna pruner.
+        storage: An Optuna storage or its URL. By default a journal file in the folder.
+        seed: Decides the points of "tpe" and "random". It does not reach the trials' Runs.
+        tries: Give a trial up once its worker has died this often in a row with no new checkpoint.
+        wait: Stay until other workers' trials have ended too, and take over those whose worker dies.
+        progress: Announce each trial, and print the table at the end.
+    """
+    _check_train(train)
+    if not isinstance(folder, (str, os.PathLike)):
+        raise UsageError(f"folder is {folder!r}. Pass a path such as 'runs/sweep'.")
+    checked, path = Space(space), Path(folder).expanduser().absolute()
+    trials, tries = whole_number("trials", trials, 1), whole_number("tries", tries, 1)
+    import_extra("optuna", "sweep")
+    from steadyloop.tuning.study import Study
+
+    study = Study(checked, storage=storage, sampler=sampler, pruner=pruner, seed=whole_number("seed", seed, 0))
+    console = Console(progress)
+    board = Board(path, checked, study, tries, lambda text: console.say(text, "warning"))
+    with _joined(console) as job, _stoppable(job, board, console):
+        worker = _Worker(job, board, console, progress)
+        job.group.from_main(lambda: board.join(trials), "the start of the sweep")
+        while True:
+            while trial := job.group.from_main(board.claim, "the next trial"):
+                worker.run(train, checked.arguments(trial.params), trial)
+            result = job.group.from_main(board.result, "the end of the sweep")
+            if result.done or not wait:
+                worker.conclude(result)
+                return result
+            time.sleep(POLL_SECONDS)
+
+
+class _Worker:
+    def __init__(self, job: Job, board: Board, console: Console, progress: bool) -> None:
+        self._job, self._board, self._console = job, board, console
+        self._speaks = progress and job.group.rank == 0
+        self._failures = 0
+
+    def run(self, train: Train, params: dict[str, Any], trial: Trial) -> None:
+        settings = "  ".join(f"{name}={show(value)}" for name, value in trial.params.items())
+        self._say(f"Trial {trial.number} {'continues' if trial.folder.exists() else 'starts'}: {settings}")
+        attempt = Attempt(trial, self._board if self._job.group.rank == 0 else None, self._job, self._console)
+        failure = attempt.run(train, params)
+        self._job.group.from_main(lambda: self._record(trial.number, attempt, failure), "the record of a trial")
+
+    def _record(self, number: int, attempt: Attempt, failure: str | None) -> None:
+        state, value, error = attempt.verdict(failure)
+        now = self._board.end(number, state, value, error)
+        if error is None:
+            self._say(f"Trial {number} {state} with {now.watched} {value:.6g}.")
+            return
+        self._console.say(f"Trial {number} failed. {error}", "warning")
+        self._failures += attempt.raised
+        if self._failures >= EARLY_FAILURES and now.best is None and len(now.trials) < now.target:
+            raise UsageError(
+                f"{self._failures} trials failed and none has succeeded, which points to the script rather than the "
+                f"parameters. The last: {error}\nThe same command goes on with the remaining trials."
+            )
+
+    def conclude(self, result: Sweep) -> None:
+        if self._speaks:
+            self._console.print(result)
+        if not result.done:
+            left = sum(not trial.ended for trial in result.trials)
+            self._say(f"Other workers still have {left} of the trials. If one dies, the same command continues it.")
+        if result.best is not None:
+            self._say(f"The best is trial {result.best.number}. Its config is in {result.best_config}")
+
+    def _say(self, text: str) -> None:
+        if self._speaks:
+            self._console.say(text)
+
+
+def _check_train(train: Train) -> None:
+    try:
+        inspect.signature(train).bind({}, Path())
+    except TypeError as error:
+        raise UsageError(
+            f"train must be a function of (params, folder), which {train!r:.80} is not: {error}."
+        ) from None
+    except ValueError:  # Compiled functions may have no signature to check.
+        pass
+
+
+@contextlib.contextmanager
+def _joined(console: Console) -> Iterator[Job]:
+    """One process group for the whole sweep, which the trials' Runs find open and leave open."""
+    launched = None if ranks.is_initialized() else launch.detect()
+    job = Job()
+    if launched or ranks.world_size() > 1:
+        # A group that the script has opened comes with its own choice of device.
+        job = DistributedJob(launched, pick_device(None, launched.local_rank) if launched else pick_device("cpu"))
+    job.watch(lambda step: False, lambda cause: console.say(f"Ending rank {job.group.rank}. {cause}", "error"))
+    try:
+        yield job
+    except BaseException as error:
+        job.fail("".join(traceback.format_exception(error)).rstrip())
+        raise
+    finally:
+        job.close()
+
+
+@contextlib.contextmanager
+def _stoppable(job: Job, board: Board, console: Console) -> Iterator[None]:
+    """Leave the trial to the next worker on a signal or an error of ours. An open Run has handlers of its own."""
+    signals = Signals(defer=lambda: False)
+    signals.install()
+    try:
+        yield
+    except (KeyboardInterrupt, Stopped, SteadyloopError):
+        with contextlib.suppress(SteadyloopError):
+            board.give_back()
+        if job.group.rank == 0 and signals.received and signals.received == getattr(signal, "SIGUSR1", None):
+            try:
+                if message := slurm.requeue():
+                    console.say(message)
+            except RequeueError as error:
+                console.say(str(error), "error")
+        raise
+    finally:
+        board.release()
+        signals.restore()
