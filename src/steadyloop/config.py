@@ -21,6 +21,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from steadyloop.errors import UnstorableError
+from steadyloop.masking import MASK, mask
 
 MAX_DEPTH = 32
 """Levels of nesting in a config."""
@@ -75,11 +76,17 @@ def snapshot(config: object) -> dict[str, Any]:
     Takes None, a mapping, a dataclass, a namespace, an OmegaConf node or a pydantic model, nested in any
     mix. Classes and functions are recorded by name alone, so an edit to their code goes unnoticed. A value
     with no stable form, or a config past the `MAX_` limits above, raises `UnstorableError`.
+    Settings that look like secrets are masked.
 
     >>> snapshot(argparse.Namespace(betas=(0.9, 0.99), clip=float("inf")))
     {'betas': [0.9, 0.99], 'clip': 'inf'}
     """
-    plain = {} if config is None else _Copier().copy(config, "", 0)
+    return dict(mask(plain_copy(config)))
+
+
+def plain_copy(config: object, *, strict_json: bool = True) -> dict[str, Any]:
+    """Like `snapshot`, but with the secrets left in. Without `strict_json`, NaN and infinity stay floats."""
+    plain = {} if config is None else _Copier(strict_json).copy(config, "", 0)
     if not isinstance(plain, dict):
         given = f"the class {config.__name__}" if isinstance(config, type) else f"a {type(config).__name__}"
         raise UnstorableError(
@@ -92,10 +99,13 @@ def snapshot(config: object) -> dict[str, Any]:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Difference]:
     """List the settings that differ between two snapshots. Lists of one length are compared by index.
 
+    Secrets never differ, even where one side holds them unmasked or leaves them unset.
+
     >>> [str(change) for change in differences({"opt": {"lr": 0.1}}, {"opt": {"lr": 0.01}})]
     ['opt.lr: 0.1 -> 0.01']
     """
-    return list(_compare(old, new, ""))
+    changes = _compare(mask(old), mask(new), "")
+    return [change for change in changes if not _only_sets_a_secret(change)]
 
 
 def is_allowed(key: str, allow_change: Sequence[str]) -> bool:
@@ -108,6 +118,11 @@ def is_allowed(key: str, allow_change: Sequence[str]) -> bool:
     parts = key.split(".")
     names = [".".join(parts[: count + 1]) for count in range(len(parts))]
     return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _only_sets_a_secret(change: Difference) -> bool:
+    sides = (change.old, change.new)
+    return MASK in sides and all(side in (MASK, MISSING, None, "") for side in sides)
 
 
 def _compare(old: Any, new: Any, key: str) -> Iterator[Difference]:
@@ -129,7 +144,8 @@ def _compare(old: Any, new: Any, key: str) -> Iterator[Difference]:
 class _Copier:
     """One walk over a config, which counts what it has seen."""
 
-    def __init__(self) -> None:
+    def __init__(self, strict_json: bool) -> None:
+        self.strict_json = strict_json
         self.values = 0
         self.characters = 0
 
@@ -147,7 +163,7 @@ class _Copier:
                 raise _too_large(key, "it is an integer of over 2048 bits")
             return int(value)
         if isinstance(value, float):
-            return float(value) if math.isfinite(value) else str(float(value))
+            return float(value) if math.isfinite(value) or not self.strict_json else str(float(value))
         if isinstance(value, str):
             self.characters += len(value)
             if self.characters > MAX_TEXT:

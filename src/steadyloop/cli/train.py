@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import importlib
-import typing
 
+from steadyloop.parsing import ConfigParser
 from steadyloop.recipes.settings import ImageConfig
 
 RECIPES = {"image": ImageConfig}
@@ -29,7 +28,7 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
         epilog=examples("image"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    recipes = parser.add_subparsers(title="recipes", required=True)
+    recipes = parser.add_subparsers(title="recipes", required=True, parser_class=ConfigParser)
     for name, config in RECIPES.items():
         recipe = recipes.add_parser(
             name,
@@ -44,20 +43,10 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
             "--folder", default=f"runs/{name}", metavar="DIR", help="the run's folder (default: %(default)s)"
         )
         recipe.add_argument("--fresh", action="store_true", help="move an existing run aside and start over")
-        settings = recipe.add_argument_group("settings")
-        types = typing.get_type_hints(config)
-        for field in dataclasses.fields(config):
-            settings.add_argument(
-                "--" + field.name.replace("_", "-"),
-                type=types[field.name],
-                default=field.default,
-                metavar="N" if types[field.name] is int else "X",
-                help=f"{field.metadata['help']} (default: %(default)s)",
-            )
+        recipe.add_config(config)
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    config = RECIPES[arguments.recipe]
-    cfg = config(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(config)})
+    cfg = arguments.settings.build()
     recipe = importlib.import_module(f"steadyloop.recipes.{arguments.recipe}")
     recipe.train(cfg, arguments.folder, fresh=arguments.fresh)

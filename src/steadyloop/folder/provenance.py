@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from steadyloop.masking import mask_command, shows_secret
 from steadyloop.version import __version__
 
 MAX_FILE_BYTES = 256 * 1024
@@ -78,7 +79,7 @@ def describe_start() -> dict[str, Any]:
         git = {"commit": status.commit, "branch": status.branch, "dirty": dirty}
     cwd = _cwd()
     return {
-        "command": list(sys.orig_argv),
+        "command": mask_command(sys.orig_argv),
         "cwd": str(cwd) if cwd else None,
         "host": socket.gethostname(),
         "pid": os.getpid(),
@@ -97,8 +98,9 @@ def code_patch(exclude: Sequence[Path] = ()) -> bytes:
     """Return what `git apply` needs to turn the recorded commit into the code as it is now.
 
     That is every change to a tracked file, staged or not, and the untracked source files. Left out are
-    paths under `exclude`, submodules, files named like secrets, and whatever passes the `MAX_` limits above;
-    the top of the patch names the last two kinds. It is empty if there is nothing to record, or no git.
+    paths under `exclude`, submodules, files named like secrets, config files that show one, and whatever passes the
+    `MAX_` limits above; the top of the patch names the last three kinds. It is empty if there is nothing to
+    record, or no git.
     """
     status = _status()
     if status is None:
@@ -134,7 +136,7 @@ def code_patch(exclude: Sequence[Path] = ()) -> bytes:
     new_files = (_as_new_file(root, name) for name in choose(status.untracked_sources, MAX_FILE_BYTES))
     for group in (pieces, new_files):
         for piece in group:
-            if len(patch) + len(piece) <= MAX_PATCH_BYTES:
+            if len(patch) + len(piece) <= MAX_PATCH_BYTES and not _is_config_with_secret(piece):
                 patch += piece
             else:
                 left_out.append(_title(piece))
@@ -214,6 +216,11 @@ def _is_source(name: str) -> bool:
 
 def _is_secret(name: str) -> bool:
     return any(_SECRET.match(part) for part in PurePosixPath(name.lower()).parts)
+
+
+def _is_config_with_secret(piece: bytes) -> bool:
+    is_config = re.search(rb'(?i)\.(ya?ml|jsonc?|toml|cfg|ini)"?$', _title(piece))
+    return bool(is_config) and shows_secret(piece.decode(errors="replace"))
 
 
 def _size(path: Path) -> int:
