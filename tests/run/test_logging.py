@@ -1,5 +1,6 @@
 import json
 import math
+import time
 
 import numpy as np
 import pytest
@@ -158,3 +159,23 @@ def test_print_and_notices_reach_log_txt_and_each_start_is_recorded(folder, caps
     first, second = sl.read_run(folder).starts
     assert (first["step"], second["step"], second["end"]["status"]) == (0, 2, "finished")
     assert second["versions"]["torch"] == torch.__version__
+
+
+def test_the_time_of_kept_work_adds_up_across_restarts_and_lost_work_is_counted_apart(folder):
+    def slow_score(model, x):
+        time.sleep(0.05)
+        return {"x": x}
+
+    def script(die):
+        with quiet_run(folder, save_every=2) as run:
+            for _ in run.steps(4):
+                die_at(run, die)
+                run.evaluate(None, sl.Loader(torch.ones(1)), slow_score)
+
+    killed(script, 3)
+    script(None)
+    view = sl.read_run(folder)
+    seconds = view.checkpoints[-1].meta["seconds"]
+    assert seconds["total"] >= seconds["evaluation"] >= 4 * 0.05
+    assert view.starts[0]["lost_seconds"] == 0
+    assert view.starts[1]["lost_seconds"] >= 0.04

@@ -120,6 +120,13 @@ class RunFolder:
             with writing_to(self.path):
                 record.write_record(self.path, self.record)
 
+    def seconds_logged_since(self, moment: float | None) -> float:
+        """For how long the latest start went on writing rows after a moment, or else after its beginning."""
+        if not self.record or not self.record["starts"] or not self.has_history():
+            return 0.0
+        began = self.record["starts"][-1].get("time", 0.0)
+        return max(0.0, (self.path / history.NAME).stat().st_mtime - max(float(began), moment or 0.0))
+
     def has_history(self) -> bool:
         path = self.path / history.NAME
         return path.exists() and path.stat().st_size > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from steadyloop import randomness
@@ -64,16 +65,19 @@ class Checkpoints:
         history = parts.folder.history if parts.folder else None
         save.meta |= {
             "history": history.mark() if history else None,
+            "time": round(time.time(), 3),
+            "seconds": parts.stopwatch.read(),
             "means": parts.ledger.state_dict(),
             "nonfinite": parts.guard.count,
         }
         self.saver.submit(save)
 
     def _take_objects(self, names: list[str], best: bool) -> Save:
-        self.saver.wait()  # Its buffers are about to be reused, which keeps the extra memory to one copy.
         parts, rank = self._parts, self._parts.group.rank
-        states = parts.registry.states(rank)
-        snapshot = self._objects.take({part_name(name, rank): state for name, state in states.items()})
+        with parts.stopwatch.timing("saving"):
+            self.saver.wait()  # Its buffers are about to be reused, which keeps the extra memory to one copy.
+            states = parts.registry.states(rank)
+            snapshot = self._objects.take({part_name(name, rank): state for name, state in states.items()})
         weights = parts.registry.weight_keys()
         meta = {
             "serial": self.serial,

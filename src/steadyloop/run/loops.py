@@ -126,7 +126,7 @@ class Loops:
                 if is_data:
                     item = to_device(item, device)
                     meeting.samples += total
-                    meeting.data_seconds += clock() - ended
+                    parts.stopwatch.data += clock() - ended
                 if pending and not self._boundary(loop):
                     return
                 if journal.calls:

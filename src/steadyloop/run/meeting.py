@@ -43,7 +43,6 @@ class Meeting:
         self.signal: int | None = None
         # For the display, counted by the loops:
         self.samples = 0
-        self.data_seconds = 0.0
         self.batches: int | None = None
         self._parts, self._saver, self._signals = parts, saver, signals
         self._seconds = SECONDS_ON_CPU if parts.device.type == "cpu" else SECONDS
@@ -150,5 +149,5 @@ class Meeting:
         if parts.device.type == "cuda":
             fields["peak_memory"] = torch.cuda.max_memory_allocated(parts.device)
         parts.console.update(
-            Progress(cursor.step, samples=self.samples, data_seconds=self.data_seconds, rows=rows, **fields)
+            Progress(cursor.step, samples=self.samples, data_seconds=parts.stopwatch.data, rows=rows, **fields)
         )

@@ -17,6 +17,7 @@ from steadyloop.run.cursor import Cursor
 from steadyloop.run.journal import Journal
 from steadyloop.run.policy import LossGuard, SavePolicy, Watch
 from steadyloop.run.registry import Registry
+from steadyloop.run.stopwatch import Stopwatch
 from steadyloop.trackers.console import Console
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Parts:
     listener: Listener | None = None
     weight: RankWeight = field(default_factory=RankWeight)
     conditions: dict[str, Any] = field(default_factory=dict)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     cursor: Cursor = field(default_factory=Cursor)
     journal: Journal = field(default_factory=Journal)
     ledger: Ledger = field(default_factory=Ledger)

@@ -198,6 +198,7 @@ class Resume:
             return
         self._announce(meta)
         start = {"step": cursor.step, "checkpoint": self._saved.path.name}
+        start["lost_seconds"] = parts.stopwatch.continue_from(meta["seconds"])
         self._begin(self._saved.serial, meta["history"], start)
         cursor.go_live()
 
@@ -265,6 +266,8 @@ class Resume:
             return
         start = {"step": 0, "checkpoint": None, **details, **self.plan.start, "changes": self.plan.changes}
         start |= {"device": parts.conditions["device"], "world_size": parts.group.world_size}
+        since = self._goal.meta["time"] if start["checkpoint"] else None
+        start["lost_seconds"] = round(details.get("lost_seconds", 0.0) + folder.seconds_logged_since(since), 3)
         folder.begin({"config": parts.config, "seed": parts.seed}, start, self._patch)
         parts.log(f"Started at step {start['step']}: {start['command']}")
         if lost := folder.cut_back(serial, start["step"], self.plan.damaged, mark):

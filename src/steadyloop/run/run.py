@@ -321,7 +321,8 @@ class Run:
 
         def compute(repeat: int) -> T:
             key = parts.key(question, *parts.cursor.stretch, self.step, repeat)
-            return visit(Evaluator(parts.group, self.device, key))
+            with parts.stopwatch.timing("evaluation"):
+                return visit(Evaluator(parts.group, self.device, key))
 
         return parts.journal.answer(question, compute, replaying=self.replaying)
 

@@ -1,0 +1,1 @@
+"""Verify, compare, list, export and report runs."""

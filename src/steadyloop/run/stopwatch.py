@@ -1,0 +1,35 @@
+"""Account for a run's time, across its restarts."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+
+
+class Stopwatch:
+    """Seconds of the work that the run has kept. What is neither data, evaluation nor saving is compute."""
+
+    def __init__(self) -> None:
+        self.data = 0.0  # in this process; the loops add to it directly
+        self._spent = {"evaluation": 0.0, "saving": 0.0}
+        self._earlier: Mapping[str, float] = {}
+        self._began = time.monotonic()
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._spent[activity] += time.monotonic() - began
+
+    def continue_from(self, earlier: Mapping[str, float]) -> float:
+        """Count on from a checkpoint's reading, and return how long the way to it took."""
+        began, self._began = self._began, time.monotonic()
+        self._earlier, self._spent = earlier, dict.fromkeys(self._spent, 0.0)
+        return self._began - began
+
+    def read(self) -> dict[str, float]:
+        own = {"total": time.monotonic() - self._began, "data": self.data, **self._spent}
+        return {name: round(self._earlier.get(name, 0.0) + seconds, 3) for name, seconds in own.items()}
