@@ -6,7 +6,9 @@ import contextlib
 import html
 import importlib
 import json
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from steadyloop.errors import UsageError, import_extra
@@ -83,5 +85,9 @@ class WandB:
         if value["media"] == "histogram":
             bins = json.loads(path.read_bytes())
             return self._wandb.Histogram(np_histogram=(bins["counts"], bins["edges"]))
-        self._client.save(str(path), base_path=str(self._run.folder), policy="now", glob=False)
+        # W&B would link to a file elsewhere, and a resume may cut that away.
+        copy = Path(self._client.dir, value["path"])
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+        self._client.save(str(copy), base_path=self._client.dir, policy="now", glob=False)
         return value["path"]
