@@ -1,5 +1,6 @@
 """What a sweep tries, records and refuses, in one process."""
 
+import dataclasses
 import json
 import math
 import shutil
@@ -60,6 +61,22 @@ def test_trials_are_ranked_by_their_best_value_and_the_best_whole_config_is_writ
     assert study_of(folder).best_trial.number == result.best.number
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert table[:2] == [["trial", "state", "gap", "x"], [str(result.best.number), "finished", "1", "1"]]
+
+
+@dataclasses.dataclass
+class Config:
+    x: float = 0.0
+    epochs: int = 1
+    api_key: str = "default"
+
+
+def test_the_best_config_is_read_by_the_config_flag(folder):
+    def train(params, trial):
+        with sl.Run(trial, Config(**params, epochs=7, api_key="secret"), maximize="score", progress=False) as run:
+            run.log(score=params["x"])
+
+    result = work(train, folder, 2, {"x": sl.log_range(1e-9, 1e-6)})
+    assert sl.parse_config(Config, ["--config", str(result.best_config)]) == Config(result.best.params["x"], 7)
 
 
 def test_failed_and_nan_trials_are_recorded_and_the_sweep_goes_on(folder):

@@ -194,6 +194,18 @@ def test_the_death_of_one_rank_does_not_fail_the_trial(folder):
     assert states(folder) == ["finished"]
 
 
+def test_a_trial_that_raises_on_one_rank_while_the_other_waits_is_given_up_at_the_restart(folder):
+    def train(params, trial):
+        with sl.Run(trial, maximize="score", progress=False) as run:
+            assert run.is_main or number_of(trial) > 0
+            torch.distributed.barrier()
+            run.log(score=1)
+
+    assert on_two_ranks(lambda: work(train, folder, 2, tries=1)) == [1, 1]
+    assert on_two_ranks(lambda: work(train, folder, 2, tries=1)) == [0, 0]
+    assert states(folder) == ["failed", "finished"]
+
+
 def test_one_rank_that_fails_before_its_run_ends_the_job_rather_than_hang_it(folder, monkeypatch):
     monkeypatch.setattr(attempt, "LONE_FAILURE_SECONDS", 0.1)
 
