@@ -1,0 +1,193 @@
+"""Find runs and sum each one up, without torch and without reading whole histories."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from steadyloop.config import MAX_DEPTH
+from steadyloop.errors import FolderError, SteadyloopError, whole_number
+from steadyloop.folder import history, record
+from steadyloop.folder.reading import read_run
+from steadyloop.folder.shelf import SavedCheckpoint, Shelf
+
+DEPTH = 4
+"""Levels below a folder in which runs are looked for."""
+TAIL_BYTES = 64 * 1024
+"""How much of a history's end a summary reads."""
+_COUNTERS = ("step", "epoch", "time")
+
+
+@dataclass
+class Summary:
+    """A run at a glance."""
+
+    folder: Path
+    status: str  # one of `read_run`'s, or "unreadable" from `list_runs`
+    step: int = 0
+    progress: str = ""  # in the latest outermost loop, such as "epoch 3/10"; empty before the first checkpoint
+    watched: str | None = None
+    maximize: bool = False
+    best: float | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    seed: int | None = None
+    last: dict[str, float] = field(default_factory=dict)  # the latest value of each name in the history's tail
+    starts: int = 0
+    updated: float | None = None  # Unix time of the latest sign of life
+    problem: str | None = None  # what could not be read
+
+
+def find_runs(folder: str | os.PathLike[str], depth: int = DEPTH) -> list[Path]:
+    """The run folders at or up to `depth` levels below a folder, sweeps' trials included, in order of name.
+
+    It looks neither into runs nor into hidden folders. Links are followed, and each run is listed once.
+    """
+    root = Path(folder).expanduser()
+    whole_number("depth", depth, 0)
+    if not os.path.isdir(root):  # noqa: PTH112 (Path.is_dir raises where it may not look.)
+        raise FolderError(f"{root} is not a folder. Check the path.")
+    found: list[Path] = []
+    seen: set[tuple[int, int] | Path] = set()
+    level = [root]
+    for remaining in range(depth, -1, -1):
+        below: list[Path] = []
+        for path in level:
+            try:
+                stat = path.stat()
+                if (identity := (stat.st_dev, stat.st_ino) if stat.st_ino else path.resolve()) in seen:
+                    continue
+                seen.add(identity)
+                if (path / record.NAME).is_file():
+                    found.append(path)
+                elif remaining:
+                    with os.scandir(path) as entries:
+                        below += (path / x.name for x in entries if not x.name.startswith(".") and _is_folder(x))
+            except OSError as error:
+                if path == root:
+                    raise FolderError(f"Cannot list {root}: {error.strerror}. Check its permissions.") from error
+        level = sorted(below, key=lambda path: (os.path.islink(path), path))  # noqa: PTH114
+    return sorted(found)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def list_runs(folder: str | os.PathLike[str] = ".", depth: int = DEPTH) -> list[Summary]:
+    """Sum up each run under a folder. One that cannot be read is "unreadable", and hides no other."""
+    summaries = []
+    for path in find_runs(folder, depth):
+        try:
+            summaries.append(summarize(path))
+        except SteadyloopError as error:
+            summaries.append(Summary(path, "unreadable", problem=str(error)))
+    return summaries
+
+
+def summarize(folder: str | os.PathLike[str]) -> Summary:
+    """Sum up a run from run.json, its newest checkpoint's manifest and the last `TAIL_BYTES` of its history."""
+    run = read_run(folder)
+    summary = Summary(run.folder, run.status, config=run.config, seed=run.seed, starts=len(run.starts))
+    rows = _tail(run.folder / history.NAME)
+    for row in rows:
+        summary.last |= {name: x for name, x in row.items() if name not in _COUNTERS and not isinstance(x, dict)}
+
+    def note(path: Path, error: Exception) -> None:
+        if path.exists():  # A live run may have rotated it away.
+            summary.problem = str(error)
+
+    saved = next((saved for saved in Shelf(run.folder).newest_first(note) if saved.resumable), None)
+    start = run.starts[-1] if run.starts else {}
+    end = start["end"] if isinstance(start.get("end"), dict) else {}
+    row = rows[-1] if rows else {}
+    steps = (row.get("step"), end.get("step"), saved and saved.step)
+    summary.step = max((step for step in steps if type(step) is int), default=0)
+    times = (row.get("time"), start.get("time"), end.get("time"), saved and saved.meta.get("time"))
+    summary.updated = max((x for x in times if isinstance(x, (int, float)) and 0 < x < 2**35), default=None)
+    if saved is not None:
+        try:
+            summary.progress = _progress(saved, summary.step, row)
+            _add_best(summary, saved, rows)
+        except (LookupError, TypeError, ValueError) as error:
+            summary.problem = f"{saved.path} is not a checkpoint of a run ({error!r})."
+    return summary
+
+
+def _tail(path: Path) -> list[dict[str, Any]]:
+    try:
+        if not path.is_file():
+            return []
+        with path.open("rb") as file:
+            offset = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            lines = file.read(TAIL_BYTES).splitlines()
+    except OSError as error:
+        raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    rows = []
+    for line in lines[1:] if offset else lines:
+        with contextlib.suppress(ValueError, RecursionError):  # blank, or torn
+            rows.append(history.parse_row(line))
+    return rows
+
+
+def _progress(saved: SavedCheckpoint, step: int, row: Mapping[str, Any]) -> str:
+    if not (stages := saved.meta["cursor"]["stages"]):
+        return ""
+    loop = stages[-1]
+    done, bound = loop["done"], loop["bound"]
+    if loop["kind"] != "epochs" and bound is None:
+        bound = loop["shape"].get("length")
+    if loop["ending"] is not None and step > saved.step:
+        return ""  # A later loop has begun, whose length no checkpoint has recorded yet.
+    if loop["ending"] is None and loop["kind"] == "epochs":
+        done = max(done, row.get("epoch", 0)) + 1
+    elif loop["ending"] is None:
+        done += step - saved.step
+    text = f"{'epoch' if loop['kind'] == 'epochs' else 'step'} " + (
+        f"{min(done, bound)}/{bound}" if bound else f"{done}"
+    )
+    return text if len(stages) == 1 else f"loop {len(stages)}, {text}"
+
+
+def _add_best(summary: Summary, saved: SavedCheckpoint, rows: Sequence[Mapping[str, Any]]) -> None:
+    watch = saved.meta["watch"]
+    summary.watched, summary.maximize = watch["name"], watch["name"] is not None and watch["sign"] > 0
+    values = [] if watch["best"] is None else [float(watch["best"])]
+    values += [row.get(watch["name"], math.nan) for row in rows if row["step"] >= saved.step]
+    numbers = [value for value in values if isinstance(value, (int, float)) and value == value]
+    summary.best = (max if summary.maximize else min)(numbers, default=None)
+
+
+def flat_config(summary: Summary) -> dict[str, Any]:
+    """A run's settings by dotted name. Its seed is among them, unless the config has a setting of that name."""
+    flat = dict(_leaves(summary.config, "", 0))
+    return flat if "seed" in flat or summary.seed is None else flat | {"seed": summary.seed}
+
+
+def _leaves(section: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, dict) and value and depth < MAX_DEPTH:
+            yield from _leaves(value, f"{prefix}{name}.", depth + 1)
+        else:
+            yield prefix + name, value
+
+
+def varying_config(summaries: Sequence[Summary]) -> dict[str, list[Any]]:
+    """The dotted settings on which the runs disagree, each with one value per run: None where it is not set."""
+    flats = [flat_config(summary) for summary in summaries]
+    readable = [flat for flat, summary in zip(flats, summaries, strict=True) if summary.status != "unreadable"]
+    spellings: dict[str, list[str]] = {}
+    for flat in readable:
+        for name, value in flat.items():
+            plain = int(value) if isinstance(value, float) and value.is_integer() else value
+            spellings.setdefault(name, []).append(json.dumps(plain, sort_keys=True))
+    varying = [name for name, seen in spellings.items() if len(seen) < len(readable) or len(set(seen)) > 1]
+    return {name: [flat.get(name) for flat in flats] for name in varying}
