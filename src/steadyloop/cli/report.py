@@ -1,0 +1,44 @@
+"""`steadyloop report`: write one HTML page about a run, several runs or a sweep."""
+
+from __future__ import annotations
+
+import argparse
+
+from steadyloop.trackers.wording import printable
+
+EXAMPLES = (
+    "examples:\n"
+    "  steadyloop report runs/image                   write report.html\n"
+    "  steadyloop report runs/a runs/b -o a-b.html    compare two runs\n"
+    "  steadyloop report runs                         every run or trial under a folder"
+)
+
+
+def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="write an HTML page of curves, images, settings and time",
+        description="Write one HTML file that works offline, for a run, several runs or a sweep. Runs may be live.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument("folders", nargs="+", metavar="RUN", help="a run, a sweep, or a folder of runs")
+    parser.add_argument(
+        "-o", "--output", default="report.html", metavar="FILE", help="the page to write (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--size-mb",
+        type=int,
+        default=10,
+        metavar="N",
+        help="include logged images and text until the page has this size (default: %(default)s)",
+    )
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from steadyloop.analysis.report import report
+
+    page = report(arguments.folders, arguments.output, size_mb=arguments.size_mb)
+    print(f"Wrote {printable(str(page))} ({page.stat().st_size / 1e6:.1f} MB).")
