@@ -7,6 +7,7 @@ import html
 import importlib
 import json
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ class WandB:
         given = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
         # Capturing the console would swap sys.stderr under the progress bar.
         settings = {"console": "off", "quiet": True, **given}
+        if not run.starts or run.starts[-1].get("command") != sys.orig_argv:
+            settings.setdefault("x_disable_meta", True)  # It would send this command line, secrets included.
         defaults = self._wandb.setup().settings
         if not (settings.get("run_name") or defaults.run_name):
             options.setdefault("name", run.name)
