@@ -143,8 +143,8 @@ def _progress(saved: SavedCheckpoint, step: int, row: Mapping[str, Any]) -> str:
         return ""
     loop = stages[-1]
     done, bound = loop["done"], loop["bound"]
-    if loop["kind"] != "epochs" and bound is None:
-        bound = loop["shape"].get("length")
+    if bound is None and (samples := loop["shape"].get("samples")) and (size := loop["shape"].get("batch_size")):
+        bound = samples // size if loop["shape"].get("drop_last") else -(-samples // size)
     if loop["ending"] is not None and step > saved.step:
         return ""  # A later loop has begun, whose length no checkpoint has recorded yet.
     if loop["ending"] is None and loop["kind"] == "epochs":

@@ -3,34 +3,63 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
-from steadyloop.cli import train
+from steadyloop.cli import check, completion, diff, export, ls, profile, report, resume, show, sweep, sync, train
 from steadyloop.errors import ResumeError, SteadyloopError
 from steadyloop.trackers.console import Console
 from steadyloop.version import __version__
 
+# Each has `add_to(commands)`, whose parser sets `run`: a function of the arguments that may return an exit status.
+# One whose status 1 is an answer, such as "different", sets `error_status` too.
+COMMANDS = (train, sweep, resume, ls, show, diff, check, report, export, sync, profile)
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command and return its exit status."""
+EXAMPLES = """\
+examples:
+  steadyloop train image                             train, or continue after a kill
+  steadyloop ls runs                                 see how each run stands
+  steadyloop diff runs/a runs/b                      find where two runs part
+  steadyloop export runs/image -o model.safetensors  take the weights out
+
+Each command has a --help of its own."""
+
+
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="steadyloop",
         description="Training that you can kill: repeat the command and it ends with the same bits.",
-        epilog=train.examples("image"),
+        epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"steadyloop {__version__}")
-    train.add_to(parser.add_subparsers(title="commands", required=True))
-    arguments = parser.parse_args(argv)
+    commands = parser.add_subparsers(title="commands", required=True)
+    for module in COMMANDS:
+        module.add_to(commands)
+    completion.add_to(commands, parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    arguments = build_parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        status: int | None = arguments.run(arguments)
+        sys.stdout.flush()
     except SteadyloopError as error:
         lines = [str(error), *getattr(error, "__notes__", ())]
-        if isinstance(error, ResumeError):  # Its own remedies are worded for a script.
+        if isinstance(error, ResumeError) and "recipe" in arguments:  # Its own remedies are worded for a script.
             lines.append("With this command: repeat the earlier flags, give another --folder, or add --fresh.")
         Console().say("\n".join(lines), "error")
-        return 1
+        return getattr(arguments, "error_status", 1)
+    except BrokenPipeError:
+        if getattr(arguments, "quiet_on_closed_pipe", False):  # In a user's own code it may be another pipe.
+            # A reader such as `head` has left, and Python would complain again as it flushes on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        raise
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0

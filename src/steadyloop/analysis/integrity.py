@@ -1,0 +1,70 @@
+"""Check that a run folder is whole, without torch and without changing it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from steadyloop.errors import CheckpointError, FolderError
+from steadyloop.folder import history
+from steadyloop.folder.media import media_path
+from steadyloop.folder.reading import read_run
+from steadyloop.folder.shelf import ENDING, SavedCheckpoint, Shelf
+
+
+@dataclass
+class Integrity:
+    """What `check_run` found. The run is whole if there are no `problems`."""
+
+    rows: int = 0
+    whole: list[SavedCheckpoint] = field(default_factory=list)  # oldest first
+    problems: list[str] = field(default_factory=list)
+
+
+def check_run(folder: str | os.PathLike[str]) -> Integrity:
+    """Verify every checkpoint's checksums, every row of the history, and that logged media is there.
+
+    A torn last line is no problem, and nor is a checkpoint that a live run rotates away meanwhile.
+    """
+    run, result = read_run(folder), Integrity()
+
+    def note(path: Path, error: Exception) -> None:
+        if path.exists():
+            result.problems.append(str(error))
+
+    # Listed before the history is read, so that a live run's checkpoints count on no row that comes later.
+    for saved in Shelf(run.folder).newest_first(note):
+        try:
+            saved.files.verify()
+            if (saved.path / ENDING).exists():
+                SavedCheckpoint.open(saved.path / ENDING).files.verify()
+        except CheckpointError as error:
+            note(saved.path, error)
+        else:
+            result.whole.insert(0, saved)
+    places = [saved for saved in result.whole if saved.resumable]
+    has_saved = any(start.get("saved") for start in run.starts)
+    if has_saved and not places and not result.problems and run.status != "running":
+        result.problems.append(f"{run.folder} has lost the checkpoints that it saved. Restore them from a copy.")
+    try:
+        _check_history(run.folder, result, places[-1] if places else None)
+    except FolderError as error:
+        result.problems.append(str(error))
+    return result
+
+
+def _check_history(folder: Path, result: Integrity, newest: SavedCheckpoint | None) -> None:
+    missing, first = 0, None
+    for row in history.read_history(folder):
+        result.rows += 1
+        for value in row.values():
+            if isinstance(value, dict) and not os.path.isfile(path := media_path(folder, value)):  # noqa: PTH113
+                missing, first = missing + 1, first or path
+    if missing:
+        result.problems.append(f"Logged files are missing: {missing}, the first being {first}. Restore them.")
+    if newest is not None and (expected := (newest.meta.get("history") or {}).get("rows", 0)) > result.rows:
+        result.problems.append(
+            f"{folder / history.NAME} has {result.rows} rows, but had {expected} at step {newest.step}. "
+            "Restore it from a copy."
+        )

@@ -1,0 +1,83 @@
+"""`steadyloop ls`: list the runs under a folder."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from steadyloop.analysis.listing import DEPTH, Summary, list_runs, varying_config
+from steadyloop.cli.common import add_command, add_formats, brief, moment, show_csv, show_json, show_table
+from steadyloop.trackers.console import Console
+from steadyloop.trackers.wording import number
+
+MAX_SETTINGS = 8
+"""Columns of settings in the table. JSON and CSV have them all."""
+_FIELDS = ("folder", "status", "step", "progress", "watched", "best", "starts", "updated", "problem")
+
+
+def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = add_command(
+        commands,
+        "ls",
+        _run,
+        "list runs with their status, best value and differing settings",
+        "List the runs under a folder, sweeps' trials included, with the settings that vary among them.",
+        ["", "runs --status crashed --status stopped", "runs/sweep --sort best", "runs --csv > runs.csv"],
+    )
+    add = parser.add_argument
+    add("folder", nargs="?", default=".", metavar="DIR", help="where to look (default: here)")
+    add("--depth", type=int, default=DEPTH, metavar="N", help="levels to look down (default: %(default)s)")
+    statuses = ["running", "stopped", "crashed", "failed", "finished", "unreadable"]
+    add("--status", action="append", choices=statuses, help="list only these; may be repeated")
+    add("--sort", choices=["name", "best", "updated"], default="name", help="what comes first (default: name)")
+    add_formats(parser)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    runs = list_runs(arguments.folder, arguments.depth)
+    runs = [run for run in runs if not arguments.status or run.status in arguments.status]
+    if arguments.sort == "best":
+        runs.sort(key=lambda run: (run.best is None, str(run.watched), (run.best or 0) * (-1 if run.maximize else 1)))
+    elif arguments.sort == "updated":
+        runs.sort(key=lambda run: -(run.updated or 0))
+    varying = varying_config(runs)
+    if arguments.json:
+        show_json([as_dict(run) for run in runs])
+    elif arguments.csv:
+        show_csv(as_rows(runs, varying))
+    elif runs:
+        _show(runs, varying)
+    else:
+        kind = " or ".join(arguments.status) + " " if arguments.status else ""
+        Console().say(f"There are no {kind}runs within {arguments.depth} levels of {arguments.folder}.")
+    for problem in filter(None, (run.problem for run in runs)):
+        Console().say(problem, "warning")
+
+
+def as_dict(run: Summary) -> dict[str, Any]:
+    return {field.name: getattr(run, field.name) for field in dataclasses.fields(run)} | {"folder": str(run.folder)}
+
+
+def as_rows(runs: Sequence[Summary], settings: Mapping[str, Sequence[Any]]) -> Iterator[list[Any]]:
+    logged = list(dict.fromkeys(name for run in runs for name in run.last))
+    yield [*_FIELDS, *(f"config.{name}" for name in settings), *(f"last.{name}" for name in logged)]
+    for index, run in enumerate(runs):
+        own = map(as_dict(run).get, _FIELDS)
+        yield [*own, *(values[index] for values in settings.values()), *map(run.last.get, logged)]
+
+
+def best_of(run: Summary) -> str:
+    return "-" if run.best is None else f"{brief(run.watched)} {number(run.best)}"
+
+
+def _show(runs: Sequence[Summary], varying: Mapping[str, Sequence[Any]]) -> None:
+    names = list(varying)[:MAX_SETTINGS]
+    rows = [["run", "status", "step", "progress", "best", "updated", *map(brief, names)]]
+    for index, run in enumerate(runs):
+        own = [str(run.folder), run.status, str(run.step), run.progress or "-", best_of(run), moment(run.updated)]
+        rows.append(own + ["-" if (value := varying[name][index]) is None else brief(value) for name in names])
+    show_table(rows)
+    if len(varying) > len(names):
+        Console().say(f"{len(varying) - len(names)} more settings vary. --csv and --json have them all.")

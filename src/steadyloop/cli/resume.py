@@ -1,0 +1,61 @@
+"""`steadyloop resume`: show a run's recorded command, and run it once the user agrees."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+
+from steadyloop.analysis.relaunch import relaunch_of
+from steadyloop.cli.common import add_command, show
+from steadyloop.errors import UsageError
+
+
+def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = add_command(
+        commands,
+        "resume",
+        _run,
+        "run a run's recorded command again",
+        "Show the command and directory of a run's latest start, and run it there, without a shell, if you agree.\n"
+        "The command comes from the folder: read it first if the folder is not your own.",
+        ["runs/image", "runs/image --yes"],
+    )
+    parser.add_argument("folder", metavar="RUN", help="the run's folder")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    plan = relaunch_of(arguments.folder)
+    show(
+        f"status     {plan.status}",
+        f"directory  {shlex.quote(str(plan.directory))}",
+        f"command    {shlex.join(plan.command)}",
+    )
+    if plan.dropped_fresh:
+        show("--fresh is left out, since it would start the run over.")
+    if not arguments.yes and not _agrees():
+        show("Nothing was run.")
+        return 1
+    sys.stdout.flush()
+    try:
+        if sys.platform == "win32":
+            return subprocess.call(plan.command, cwd=plan.directory)
+        # The command takes this process's place, so that a scheduler's signals reach the run itself.
+        os.chdir(plan.directory)
+        os.execvpe(plan.command[0], plan.command, {**os.environ, "PWD": str(plan.directory)})
+    except OSError as error:
+        raise UsageError(
+            f"Cannot run {plan.command[0]!r}: {error.strerror}. Activate the run's environment, or run it by hand."
+        ) from error
+
+
+def _agrees() -> bool:
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise UsageError("There is no terminal to ask on. Add --yes to run this command.")
+    try:
+        return input("Run it? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

@@ -1,0 +1,95 @@
+"""`steadyloop show`: describe one run."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from steadyloop.analysis.listing import flat_config, summarize
+from steadyloop.cli.common import add_command, add_formats, brief, moment, show, show_csv, show_json, show_table
+from steadyloop.cli.ls import as_dict, as_rows, best_of
+from steadyloop.folder.reading import read_run
+from steadyloop.trackers.console import Console
+from steadyloop.trackers.wording import number
+
+MAX_STARTS = 10
+
+
+def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = add_command(
+        commands,
+        "show",
+        _run,
+        "describe a run",
+        "Show a run's status, progress, settings, latest values, checkpoints and starts.",
+        ["runs/image", "runs/image --json"],
+    )
+    parser.add_argument("folder", metavar="RUN", help="the run's folder")
+    add_formats(parser)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    summary, run = summarize(arguments.folder), read_run(arguments.folder)
+    if summary.problem:
+        Console().say(summary.problem, "warning")
+    if arguments.csv:
+        show_csv(as_rows([summary], {name: [value] for name, value in flat_config(summary).items()}))
+        return
+    if arguments.json:
+        checkpoints = [
+            {
+                "path": saved.path,
+                "step": saved.step,
+                "names": saved.names,
+                "best": saved.best,
+                "bytes": saved.files.size,
+            }
+            for saved in run.checkpoints
+        ]
+        show_json(as_dict(summary) | {"checkpoints": checkpoints, "start_details": run.starts})
+        return
+    latest = run.starts[-1] if run.starts else {}
+    command, error = latest.get("command"), str(_end(latest).get("error", "")).strip()
+    facts = {
+        "run": str(summary.folder),
+        "status": summary.status,
+        "error": error.rpartition("\n")[2],
+        "step": f"{summary.step} ({summary.progress})" if summary.progress else str(summary.step),
+        "best": "" if summary.best is None else best_of(summary),
+        "updated": moment(summary.updated),
+        "command": shlex.join(map(str, command)) if isinstance(command, list) else "",
+        "directory": str(latest.get("cwd") or ""),
+    }
+    show_table(fact for fact in facts.items() if fact[1])
+    _section("config", [[name, brief(value, 100)] for name, value in flat_config(summary).items()])
+    _section("latest values", [[name, number(value)] for name, value in summary.last.items()])
+    _section(
+        "checkpoints",
+        [[x.path.name, f"{x.files.size / 1e6:,.2f} MB", ", ".join(map(str, x.names))] for x in run.checkpoints],
+    )
+    rows = [_start(start, summary.status if start is latest else "crashed") for start in run.starts[-MAX_STARTS:]]
+    _section("starts" if len(run.starts) <= MAX_STARTS else f"the last {MAX_STARTS} of {len(run.starts)} starts", rows)
+
+
+def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
+    if rows:
+        show("", title)
+        show_table(rows, indent="  ")
+
+
+def _end(start: dict[str, Any]) -> dict[str, Any]:
+    return start["end"] if isinstance(start.get("end"), dict) else {}
+
+
+def _start(start: dict[str, Any], otherwise: str) -> list[str]:
+    end, git = _end(start), start["git"] if isinstance(start.get("git"), dict) else {}
+    return [
+        moment(start.get("time")),
+        f"from step {start.get('step', 0)}",
+        f"{end.get('status')} at {end.get('step')}" if end else otherwise,
+        brief(start.get("host", "")),
+        f"{start.get('world_size', 1)} x {brief(start.get('device', ''))}",
+        " + ".join(filter(None, [str(git.get("commit") or "")[:10], str(start.get("patch") or "")])),
+    ]
