@@ -1,0 +1,126 @@
+"""`report`: one HTML page about a run, several runs or a sweep."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from steadyloop.analysis.listing import Summary, flat_config, varying_config
+from steadyloop.analysis.report_curves import Columns
+from steadyloop.analysis.report_media import Reel, fill
+from steadyloop.analysis.report_page import Page
+from steadyloop.analysis.report_runs import gather, timeline
+from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.errors import FolderError, UsageError, whole_number
+from steadyloop.trackers.wording import printable
+
+BUCKETS = 36_000
+"""For all curves of a page together, which comes to under 3 MB."""
+MAX_CELL = 500
+"""Characters of one value in a table."""
+MAX_SETTINGS, MAX_LAST_VALUES = 100, 4
+"""Columns of the table of runs."""
+
+Folder = str | os.PathLike[str]
+
+
+def report(folders: Folder | Iterable[Folder], output: Folder = "report.html", *, size_mb: int = 10) -> Path:
+    """Write one HTML file that works offline, and return its path. Safe on live runs, and needs no torch.
+
+    Args:
+        folders: One or several, each a run, a sweep, or a folder with runs below it.
+        output: Ends in .html. An earlier file of that name is replaced once the new one is whole.
+        size_mb: Logged images and text are included until the page has this size.
+    """
+    size = whole_number("size_mb", size_mb, 1) * 1_000_000
+    target = Path(output).expanduser()
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"The report would be written to {target}. Give a file name that ends in .html.")
+    page = Page()
+    title, named, notes = gather([folders] if isinstance(folders, str | os.PathLike) else list(folders))
+    summaries = list(named.values())
+    varying = varying_config(summaries)
+    if len(varying) > MAX_SETTINGS:
+        notes.append(f"The table has the first {MAX_SETTINGS} of the {len(varying):,} settings that differ.")
+
+    runs: list[dict[str, Any]] = []
+    reels: list[Reel] = []
+    for name, summary in named.items():
+        columns = Columns(summary.folder)
+        marks, remarks = timeline(summary)
+        for note in filter(None, dict.fromkeys([summary.problem, *columns.notes, *remarks])):
+            notes.append(f"{name}: {note.replace(str(summary.folder), name)}")
+        own = {key: Reel.of(summary.folder, logged) for key, logged in columns.media.items()}
+        reels += own.values()
+        # Pairs, since JavaScript reorders an object's keys, and treats some as special.
+        curves = list(columns.curves(BUCKETS // len(named)).items())
+        media = [(key, reel.shown) for key, reel in own.items()]
+        runs.append({"name": printable(name), "curves": curves, "media": media, **marks})
+
+    table = _table(summaries, runs, dict(list(varying.items())[:MAX_SETTINGS]))
+    for index, run in enumerate(runs):
+        run["cells"] = [_cell(values[index]) for _, _, values in table]
+    settings = next((flat_config(summary) for summary in summaries if summary.status != "unreadable"), {})
+    data = {
+        "title": printable(title),
+        "written": time.strftime("%Y-%m-%d %H:%M %Z"),
+        "notes": [printable(note) for note in notes],
+        "watched": _watched(summaries),
+        "columns": [{"title": printable(heading), "kind": kind} for heading, kind, _ in table],
+        "shared": [(printable(key), _cell(x)) for key, x in settings.items() if key not in varying],
+        "runs": runs,
+    }
+    if reels:
+        fill(reels, size - len(page.render(data)) - 10 * len(reels))  # Their counts may gain digits.
+    _write(target, page.render(data))
+    return target
+
+
+def _watched(summaries: Sequence[Summary]) -> list[str]:
+    return list(dict.fromkeys(summary.watched for summary in summaries if isinstance(summary.watched, str)))
+
+
+def _table(
+    summaries: Sequence[Summary], runs: Sequence[dict[str, Any]], varying: dict[str, list[Any]]
+) -> list[tuple[str, str, list[Any]]]:
+    """The heading, kind and values of each column."""
+    watched = _watched(summaries)
+    logged = dict.fromkeys(name for summary in summaries for name in summary.last if not name.startswith("perf/"))
+    # Evaluations have a slash in their name, and say more than the last batch does.
+    last = sorted((name for name in logged if name not in watched), key=lambda name: "/" not in name)
+    seconds = [run["seconds"] and sum(run["seconds"].values()) for run in runs]
+    return [
+        ("run", "name", [run["name"] for run in runs]),
+        ("status", "status", [summary.status for summary in summaries]),
+        *((f"best {name}", "value", [x.best if x.watched == name else None for x in summaries]) for name in watched),
+        *((name, "setting", values) for name, values in varying.items()),
+        *((f"last {name}", "value", [x.last.get(name) for x in summaries]) for name in last[:MAX_LAST_VALUES]),
+        ("steps", "count", [summary.step for summary in summaries]),
+        ("restarts", "count", [len(run["restarts"]) for run in runs]),
+        ("time", "duration", seconds),
+    ]
+
+
+def _cell(value: Any) -> float | str | None:
+    """Numbers stay numbers, to sort as such, if JavaScript can hold them."""
+    if value is None or (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) < 2**53):
+        return value
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        text = "…"
+    return printable(text[:MAX_CELL]) + ("…" if len(text) > MAX_CELL else "")
+
+
+def _write(target: Path, content: bytes) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(target) as temporary:
+            temporary.write_bytes(content)
+    except OSError as error:
+        raise FolderError(f"Cannot write {target}: {error.strerror}. Choose another place for the report.") from error
