@@ -19,6 +19,7 @@ from steadyloop.checkpoint.weights import read_weights
 from steadyloop.distributed import ranks
 from steadyloop.errors import CheckpointError, UsageError
 from steadyloop.folder.reading import read_run
+from steadyloop.folder.redirect import follow
 from steadyloop.folder.shelf import SavedCheckpoint
 
 # Where other training scripts keep the weights in a torch file.
@@ -36,7 +37,7 @@ def load(source: str | os.PathLike[str], which: str | int = "last", strict: bool
         raise UsageError("load needs objects to load into, as in load(source, model=model).")
     for name, value in objects.items():
         check_stateful(name, value)
-    path = Path(source).expanduser()
+    path = follow(Path(source).expanduser())
     states = _read(path, which, objects)
     name = ""
     try:

@@ -14,6 +14,7 @@ from steadyloop.folder.history import read_history
 from steadyloop.folder.lock import is_locked
 from steadyloop.folder.pending import wait_for_writes
 from steadyloop.folder.record import read_record
+from steadyloop.folder.redirect import follow
 from steadyloop.folder.shelf import SavedCheckpoint, Shelf
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ class RunView:
     """A run folder as `read_run` found it. The history and the checkpoints are read on first use."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = follow(Path(folder).expanduser())
         wait_for_writes(self.folder)
         record = read_record(self.folder)
         # A resumed run holds the lock before it writes its status, and a run that ends does the reverse.

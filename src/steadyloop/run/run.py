@@ -22,6 +22,7 @@ from steadyloop.distributed import parallel
 from steadyloop.distributed.ranks import check_source
 from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import UsageError, whole_number
+from steadyloop.folder import redirect
 from steadyloop.metrics.evaluation import Evaluator, Score
 from steadyloop.run.best import weigh
 from steadyloop.run.iterable import LoopIterable, SizedLoopIterable, loop_iterable
@@ -99,6 +100,10 @@ class Run:
             "mirror": os.fspath(mirror) if isinstance(mirror, os.PathLike) else mirror,
         }
         self._open: Session | None = None
+        if (scratch := redirect.scratch()) is not None:
+            from steadyloop.run.probe import divert
+
+            divert(scratch, self._parts, self._options)
 
     def __enter__(self) -> Run:
         options, self._options = self._options, None

@@ -17,7 +17,7 @@ from steadyloop import randomness
 from steadyloop.distributed import launch, ranks, slurm
 from steadyloop.distributed.job import DistributedJob, Job
 from steadyloop.errors import RequeueError, SteadyloopError, Stopped, UsageError
-from steadyloop.folder import lock, pending
+from steadyloop.folder import lock, pending, redirect
 from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RunFolder
 from steadyloop.run.checkpoints import Checkpoints
@@ -29,6 +29,7 @@ from steadyloop.run.parts import Parts
 from steadyloop.run.resume import Resume
 from steadyloop.run.saver import Saver
 from steadyloop.run.signals import Signals, exception_for
+from steadyloop.run.untracked import OptimizerLookout
 
 _COLD_NOTE = (
     "This happened while steadyloop was resuming the run, before its first new iteration. The loops that had "
@@ -96,7 +97,8 @@ class Session:
         stack.callback(self.checkpoints.close)
         resume = Resume(parts, self.checkpoints, allow_change, fresh)
         self.meeting = Meeting(parts, self.saver, self._signals)
-        self.loops = Loops(parts, self.meeting, self.checkpoints, resume, self._signals)
+        self.loops = _loops(parts, self.meeting, self.checkpoints, resume, self._signals)
+        stack.callback(OptimizerLookout(parts).close)
         stack.callback(self.loops.close_feed)
         pending.announce(parts.path, functools.partial(self._prepare_reading, resume, threading.current_thread()))
         stack.callback(pending.withdraw, parts.path)
@@ -262,6 +264,8 @@ class Session:
 
     def _requeue(self, number: int | None) -> None:
         """SLURM announces a time limit with SIGUSR1. SIGTERM may be from scancel, and pre-emption requeues itself."""
+        if redirect.scratch() is not None:
+            return
         if number is not None and number == getattr(signal, "SIGUSR1", None) and self._parts.group.rank == 0:
             try:
                 if message := slurm.requeue():
@@ -274,6 +278,14 @@ class Session:
             error.add_note(note)
         else:
             self._parts.console.say(note, "error")
+
+
+def _loops(*arguments: Any) -> Loops:
+    if (scratch := redirect.scratch()) is None:
+        return Loops(*arguments)
+    from steadyloop.run.probe import ProbedLoops
+
+    return ProbedLoops(scratch, *arguments)
 
 
 def _describe(error: BaseException) -> str:

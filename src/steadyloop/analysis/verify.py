@@ -1,0 +1,283 @@
+"""Find out whether a script resumes exactly: run it twice unbroken and once with kills, and compare."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from steadyloop.analysis import verify_causes as causes
+from steadyloop.analysis.differences import tensor_differences
+from steadyloop.analysis.verify_causes import Untracked
+from steadyloop.analysis.verify_launch import Start, start_once
+from steadyloop.analysis.verify_plan import Kill, plan_kills
+from steadyloop.analysis.verify_trace import Divergence, Trace, first_divergence
+from steadyloop.errors import SteadyloopError, UsageError, whole_number
+from steadyloop.folder.reading import read_run
+from steadyloop.folder.record import read_record
+
+STEPS, TIMEOUT = 50, 600.0
+Outcome = Literal["exact", "not deterministic", "resume differs", "failed", "hung", "no run", "too short"]
+EXIT_CODES: dict[Outcome, int] = {
+    "exact": 0,
+    "not deterministic": 1,
+    "resume differs": 1,
+    "failed": 3,
+    "hung": 4,
+    "no run": 5,
+    "too short": 6,
+}
+
+
+@dataclass
+class Verdict:
+    """What `verify` found. It is true only if the outcome is "exact", and prints as the whole diagnosis."""
+
+    outcome: Outcome
+    summary: str
+    step: int | None = None  # the first that differs; 0 is the set-up
+    name: str | None = None  # the metric or tracked value that differs there
+    details: list[str] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+    untracked: list[Untracked] = field(default_factory=list)
+    kills: list[tuple[int, int]] = field(default_factory=list)  # the steps of each checkpoint and its kill
+    notes: list[str] = field(default_factory=list)
+    output: str = ""  # the last of the script's, if it failed or hung
+
+    def __bool__(self) -> bool:
+        return self.outcome == "exact"
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.outcome]
+
+    def __str__(self) -> str:
+        lines = [*self.details, *(f"Likely cause: {x}" for x in self.causes), *(f"Note: {x}" for x in self.notes)]
+        if self.output.strip():
+            lines += ["The script's last output:", *(f"| {line}" for line in self.output.strip().splitlines()[-40:])]
+        return "\n  ".join([f"{self.outcome}: {self.summary}", *lines])
+
+
+def verify(
+    command: Sequence[str | os.PathLike[str]] | str,
+    steps: int = STEPS,
+    *,
+    timeout: float = TIMEOUT,
+    scratch: str | os.PathLike[str] | None = None,
+    verbose: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> Verdict:
+    """Run a command such as `["python", "train.py"]` in scratch folders, and say whether it resumes exactly.
+
+    Each Run that it opens ends after about `steps` steps, with its trackers and mirror off. Files that the script
+    writes by itself, other than under `run.folder`, are written as usual.
+
+    Args:
+        command: The words of the command, or one string that is split as a shell would.
+        steps: Where to cut each Run. Loop lengths and schedules stay as they are.
+        timeout: After this many seconds without a step, the script counts as hung.
+        scratch: Where to make the temporary folder. On several machines it must be shared.
+        verbose: Pass the script's output on to stderr.
+        progress: Called with a line of text before each start.
+    """
+    try:
+        words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Cannot read the command {command!r} ({error}). Pass a list of strings.") from None
+    if not words:
+        raise UsageError("verify needs a command, as in: steadyloop verify -- python train.py")
+    if not timeout > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
+    if os.name != "posix":
+        raise UsageError("verify needs SIGKILL and process groups. Run it on Linux, macOS or WSL.")
+    steps = whole_number("steps", steps, 2)
+    try:
+        temporary = tempfile.TemporaryDirectory(prefix="steadyloop-verify-", dir=scratch, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make a folder in {scratch}: {error.strerror}. Choose another as scratch.") from None
+    with temporary as root:
+        trial = _Trial(words, Path(root).resolve(), steps, timeout, verbose, progress or (lambda _: None))
+        try:
+            return trial.judge()
+        except _Decided as decided:
+            return decided.verdict
+
+
+class _Decided(Exception):
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+@dataclass
+class _Trial:
+    command: list[str]
+    root: Path
+    steps: int
+    timeout: float
+    verbose: bool
+    progress: Callable[[str], None]
+
+    def judge(self) -> Verdict:
+        first = self._unbroken("first", "Unbroken run 1 of 2")
+        if not first.runs:
+            summary = "the command ended without opening a steadyloop.Run, so there is nothing to verify."
+            note = f"A container or a remote shell must pass on STEADYLOOP_VERIFY, and share {self.root.parent}."
+            return Verdict("no run", summary, notes=[note], output=first.starts[0].output)
+        stepping = [run for run in first.runs if len(first.steps(run)) > 1]
+        kills = [kill for run in stepping for kill in plan_kills(run, first.steps(run), thorough=run == stepping[0])]
+        if not kills:
+            summary = "the script ended before any checkpoint that it could resume from."
+            return Verdict("too short", summary, notes=["It needs two steps of run.batches or run.steps."])
+        _let_the_clock_move(first)
+        second = self._unbroken("second", "Unbroken run 2 of 2")
+        verdict = self._compare_unbroken(first, second)
+        if verdict is None:
+            verdict = self._compare_resumed(first, second, kills)
+        verdict.untracked = list(causes.changing(first))
+        verdict.notes += self._notes(first, verdict)
+        return verdict
+
+    def _start(self, trace: Trace, title: str, kill: Kill | None = None, **variables: str) -> Start:
+        self.progress(title)
+        env = {**os.environ, "WANDB_MODE": "disabled", "PYTHONUNBUFFERED": "1", **variables}
+        orders = {"steps": self.steps, "kill": kill and kill._asdict()}
+        start = start_once(self.command, trace.root, orders, env, self.timeout, sys.stderr if self.verbose else None)
+        trace.starts.append(start)
+        if start.ending == "sweep":
+            raise UsageError("verify cannot run a sweep. Give it a script that calls the training function once.")
+        if start.ending == "hung":
+            summary = f"the script made no step for {self.timeout:g} seconds, and was killed ({title.lower()})."
+            notes = ["If it is only slow, raise --timeout."]
+            raise _Decided(Verdict("hung", summary, notes=notes, output=start.output))
+        return start
+
+    def _unbroken(self, name: str, title: str, **variables: str) -> Trace:
+        trace = Trace(self.root / name)
+        start = self._start(trace, title, **variables)
+        if (failure := _failure(trace)) is None:
+            return trace
+        verdict = Verdict("failed", f"{failure}, with no kill ({title.lower()}).", output=start.output)
+        if any(trace.events("cut")):
+            verdict.notes.append(
+                f"verify had ended a loop at step {self.steps}, as run.stop() does. If the later lines need more of "
+                "the run, such as a first evaluation, raise --steps."
+            )
+        raise _Decided(verdict)
+
+    def _compare_unbroken(self, first: Trace, second: Trace) -> Verdict | None:
+        folders = [[event.get("folder") for event in trace.runs.values()] for trace in (first, second)]
+        if moved := [pair for pair in zip(*folders, strict=False) if pair[0] != pair[1]]:
+            cause = "The folder was {}, then {}. Give Run one that depends on the arguments alone.".format(*moved[0])
+            return Verdict("resume differs", "each start opens another folder, so none would resume.", causes=[cause])
+        divergence = first_divergence(first, second, ("the first run", "the second"))
+        if divergence is None:
+            return None
+        verdict = _differing("not deterministic", "two unbroken runs differ", first, second, divergence)
+        verdict.causes = (
+            causes.of_clock(first, second, divergence)
+            or self._try_fixed_hashes()
+            or causes.of_chance(first, second, divergence)
+        )
+        return verdict
+
+    def _try_fixed_hashes(self) -> list[str]:
+        if os.environ.get("PYTHONHASHSEED", "") not in ("", "random"):
+            return []
+        with contextlib.suppress(_Decided):
+            one = self._unbroken("third", "Looking for the cause: PYTHONHASHSEED=0, run 1 of 2", PYTHONHASHSEED="0")
+            _let_the_clock_move(one)
+            other = self._unbroken("fourth", "Looking for the cause: PYTHONHASHSEED=0, run 2 of 2", PYTHONHASHSEED="0")
+            if first_divergence(one, other, ("", "")) is None:
+                return [
+                    "The script depends on the order of a set, or on hash(), which change with each Python process: "
+                    "two more runs with PYTHONHASHSEED=0 agreed. Put sorted(...) around the set."
+                ]
+        return []
+
+    def _compare_resumed(self, first: Trace, second: Trace, kills: list[Kill]) -> Verdict:
+        resumed, done = Trace(self.root / "killed"), []
+        for kill in kills:
+            title = f"Run with a checkpoint at step {kill.checkpoint} and a kill at step {kill.step}"
+            if self._start(resumed, title, kill).ending != "kill":
+                break
+            done.append((kill.checkpoint, kill.step))
+        else:
+            self._start(resumed, "Last resume")
+        if failure := _failure(resumed):
+            verdict = Verdict("failed", f"{failure}, before any kill.", output=resumed.starts[-1].output)
+            if done:
+                verdict.outcome, verdict.step = "resume differs", done[-1][0]
+                verdict.summary = f"{failure} when it was started again after a kill at step {done[-1][1]}."
+        elif divergence := first_divergence(first, resumed, ("the unbroken run", "the resumed one")):
+            verdict = _differing("resume differs", "a resumed run leaves the unbroken one", first, resumed, divergence)
+            verdict.causes = causes.of_resume(first, second, resumed, divergence)
+        elif not resumed.resumes:
+            verdict = Verdict("too short", "no start continued from a checkpoint, so no resume was tested.")
+        elif lost := causes.not_rebuilt(first, resumed):
+            summary = "the history and the tracked state agree so far, but a resume loses other training state."
+            verdict = Verdict("resume differs", summary, name=lost[0].name, causes=[item.advice for item in lost])
+        else:
+            steps = sum(len(first.steps(run)) for run in first.runs)
+            runs = f" of {len(first.runs)} Runs" if len(first.runs) > 1 else ""
+            times = "once" if len(done) == 1 else f"{len(done)} times"
+            summary = f"two unbroken runs and one that was killed {times} agree bit for bit over {steps} steps{runs}."
+            verdict = Verdict("exact", summary)
+        verdict.kills = done
+        if done:
+            verdict.details.append("Checkpoint and kill at steps: " + ", ".join(f"{a} and {b}" for a, b in done) + ".")
+        return verdict
+
+    def _notes(self, first: Trace, verdict: Verdict) -> list[str]:
+        notes = [
+            f"The {item} changes during training and is not tracked"
+            + (", but had the right state in the end." if verdict else ".")
+            for item in verdict.untracked
+            if not any(f"`{item.name}`" in cause for cause in verdict.causes)
+        ]
+        if any(event.get("fresh") for event in first.runs.values()):
+            notes.append("The script passes fresh=True, which verify turned off. With it, a new start does not resume.")
+        if verdict and first.starts[0].ending == "limit":
+            notes.append("The script went on opening loops past --steps, and was ended. Its later lines did not run.")
+        # A path is (outermost loop,) or (outermost loop, epoch, inner loop).
+        epochs = [{path[1] for _, path in first.steps(x["run"]) if len(path) > 1} for x in first.events("cut")]
+        if verdict and {0} in epochs:
+            notes.append(f"{self.steps} steps did not reach a second epoch. Raise --steps to test a resume there.")
+        return notes
+
+
+def _let_the_clock_move(trace: Trace) -> None:
+    """A seed such as int(time.time()) stays the same for a whole second."""
+    if first_step := next(trace.events("step"), None):
+        time.sleep(min(1.0, max(0.0, int(first_step["time"]) + 1 - time.time())))
+
+
+def _failure(trace: Trace) -> str | None:
+    start = trace.starts[-1]
+    if start.ending == "exit" and start.code:
+        return f"the command ended with {f'status {start.code}' if start.code > 0 else f'signal {-start.code}'}"
+    for run, opening in trace.runs.items():
+        with contextlib.suppress(SteadyloopError):
+            if read_record(trace.root / run)["status"] == "failed":
+                return f"the Run on {opening.get('folder')} failed, though the script caught the error"
+    return None
+
+
+def _differing(outcome: Outcome, what: str, one: Trace, other: Trace, divergence: Divergence) -> Verdict:
+    runs = one.runs | other.runs
+    where = f" of the Run on {runs[divergence.run].get('folder')}" if len(runs) > 1 else ""
+    summary = f"{what} at step {divergence.step}{where}, in {divergence.name}."
+    verdict = Verdict(outcome, summary, divergence.step, divergence.name, list(divergence.lines))
+    if divergence.in_state:
+        with contextlib.suppress(SteadyloopError, ImportError):  # The sizes are an extra, and need torch.
+            found = tensor_differences(*(read_run(trace.root / divergence.run).load() for trace in (one, other)))
+            # Checksums have shown the plain values already, but cannot say how far tensors are apart.
+            tensors = [item for item in found if "values differ" in item.detail]
+            verdict.details += [f"In the last checkpoint, {item}." for item in tensors[:1]]
+    return verdict

@@ -1,0 +1,71 @@
+"""`steadyloop verify`: find out whether a script resumes exactly."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from types import FrameType
+
+from steadyloop.trackers.wording import printable
+
+EXAMPLES = """examples:
+  steadyloop verify -- python train.py --lr 1e-3
+  steadyloop verify --steps 200 -- torchrun --nproc-per-node 2 train.py
+
+exit status:
+  0  exact
+  1  two unbroken runs differ, or a resume differs
+  2  wrong arguments
+  3  the script failed
+  4  the script hung
+  5  the script opened no Run
+  6  the script ended before any checkpoint"""
+
+
+def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "verify",
+        help="find out whether a script resumes exactly",
+        usage="%(prog)s [options] -- COMMAND...",
+        description="Run a script twice unbroken and once with kills, in scratch folders, and compare the results.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=_run, refuse=parser.error)
+    parser.add_argument("--steps", type=int, metavar="N", help="end each Run after N steps (default: 50)")
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="give up after this long without a step (default: 600)"
+    )
+    parser.add_argument("--scratch", metavar="DIR", help="where the temporary runs go (default: the system's choice)")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show the script's output")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what starts the training")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from steadyloop.analysis.verify import verify
+    from steadyloop.errors import UsageError
+
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    given = {name: value for name in ("steps", "timeout") if (value := getattr(arguments, name)) is not None}
+    # The script has a session of its own, so these signals would end this process and leave that one.
+    ending = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    handlers = {x: signal.signal(x, _leave) for x in ending if signal.getsignal(x) == signal.SIG_DFL}
+    try:
+        verdict = verify(words, **given, scratch=arguments.scratch, verbose=arguments.verbose, progress=_show)
+    except UsageError as error:
+        arguments.refuse(printable(str(error)))
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    print("\n".join(map(printable, str(verdict).expandtabs(4).split("\n"))))
+    return verdict.exit_code
+
+
+def _show(text: str) -> None:
+    print(f"{text} ...", file=sys.stderr, flush=True)
+
+
+def _leave(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)

@@ -1,0 +1,145 @@
+"""Find the state that a script holds outside its checkpoints, by the names of its variables."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import random
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from steadyloop.checkpoint.modules import module_of
+from steadyloop.checkpoint.objects import GENERATORS, Bundle, members_of, state_of
+from steadyloop.data.cycle import Cycle
+from steadyloop.optim.stepper import Stepper
+from steadyloop.run.checksums import checksum
+from steadyloop.run.reach import held_by, walk
+
+MAX_FINDS = 500  # objects, and plain values
+_PACKAGE = str(Path(__file__).parent.parent)
+_LIBRARIES = (_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
+
+
+class Survey:
+    """Looks again and again, and notices which objects have changed since the last look."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[Any, str]] = {}  # Holding each object keeps its id from being used again.
+
+    def look(self, tracked: dict[str, Any]) -> dict[str, Any]:
+        """The script's stateful `objects` other than the tracked ones, its plain `values`, and its `seeds`."""
+        members = [member for name, value in tracked.items() for member in members_of(name, value).values()]
+        held, known = held_by(tracked), {*map(id, members), *map(id, tracked.values()), *_global_generators()}
+        for module in filter(lambda found: found is not None, map(module_of, members)):
+            known.update(map(id, _contents(module)))
+        objects: dict[str, Any] = {}
+        values: dict[str, str] = {}
+        seeds: dict[str, int] = {}
+        now = {}
+        for name, value in walk(_variables()):
+            if type(value) in (bool, int, float):
+                if len(values) < MAX_FINDS and (type(value) is float or value.bit_length() < 256):
+                    values.setdefault(name, repr(value))
+                continue
+            kind = _kind_of(value)
+            if kind == "generator" and (seed := _seed_of(value)) is not None:
+                seeds[name] = seed
+            if kind is None or id(value) in known or name in objects or len(objects) >= MAX_FINDS:
+                continue
+            with contextlib.suppress(Exception):  # A state_dict that nobody meant to be called may fail.
+                if (state := _state(value, known)) is not None:
+                    digest = checksum(state, sampled=True)
+                    now[id(value)] = value, digest
+                    objects[name] = {
+                        "kind": kind,
+                        "type": type(value).__name__,
+                        "state": digest,
+                        "held": id(value) in held,
+                        "changed": self._last.get(id(value), now[id(value)])[1] != digest,
+                    }
+        self._last = now
+        return {"objects": objects, "values": values, "seeds": seeds}
+
+
+def _variables() -> Iterator[tuple[str, Any]]:
+    """The locals and globals of the script's frames, innermost first, then the globals of its other modules."""
+    spaces: list[tuple[str, Any]] = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        # The first frame outside our loops is the script's, also if that is an installed package.
+        file = frame.f_code.co_filename
+        is_wrapper = file.startswith(str(Path(_PACKAGE, "run"))) or _is_plumbing(frame.f_globals)
+        if not file.startswith(_LIBRARIES) or not (spaces or is_wrapper):
+            spaces += [("", frame.f_locals), ("", frame.f_globals)]
+        frame = frame.f_back
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and _is_own(vars(module).get("__file__")):
+            spaces.append((f"{name}.", vars(module)))
+    seen = set()
+    for prefix, space in spaces:
+        if id(space) not in seen:
+            seen.add(id(space))
+            yield from ((f"{prefix}{name}", x) for name, x in list(space.items()) if not str(name).startswith("__"))
+
+
+def _is_plumbing(space: dict[str, Any]) -> bool:
+    return str(space.get("__name__")).partition(".")[0] in ("contextlib", "tqdm", "rich")
+
+
+@functools.cache
+def _is_own(file: str | None) -> bool:
+    return isinstance(file, str) and not file.startswith(_LIBRARIES)
+
+
+def _global_generators() -> list[int]:
+    owners = [getattr(function, "__self__", None) for function in (random.random, np.random.get_state)]
+    return [id(torch.default_generator), *map(id, owners)]
+
+
+def _contents(module: Any) -> list[Any]:
+    return [*module.modules(), *module.parameters(), *module.buffers()]
+
+
+def _kind_of(value: Any) -> str | None:
+    kind = type(value)
+    if issubclass(kind, GENERATORS):
+        return "generator"
+    if issubclass(kind, (torch.Tensor, np.ndarray)):
+        return "tensor"
+    if issubclass(kind, (Stepper, Bundle)) or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+        return None
+    if re.search("EMA|Ema(?![a-z])|MovingAverage|AveragedModel", kind.__name__):
+        return "average"
+    kinds = {nn.Module: "module", Optimizer: "optimizer", torch.amp.GradScaler: "scaler", Cycle: "cycle"}
+    is_scheduler = any("Scheduler" in base.__name__ for base in kind.__mro__)
+    return next(
+        (word for base, word in kinds.items() if issubclass(kind, base)), "scheduler" if is_scheduler else "object"
+    )
+
+
+def _state(value: Any, known: set[int]) -> Any:
+    """What of the object's state is not known yet. A module's parts become known, and so are not listed again."""
+    if not isinstance(value, nn.Module):
+        return state_of(value)
+    tensors = [x for x in _contents(value) if isinstance(x, torch.Tensor) and id(x) not in known]
+    known.update(map(id, _contents(value)))
+    return tensors or None
+
+
+def _seed_of(generator: Any) -> int | None:
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    entropy = getattr(getattr(getattr(generator, "bit_generator", None), "seed_seq", None), "entropy", None)
+    return entropy if isinstance(entropy, int) else None

@@ -1,0 +1,28 @@
+"""Correct: Loader keys a generator that is an attribute of the dataset, also in workers."""
+
+import numpy as np
+import torch
+from shared import X, Y, net, update
+
+import steadyloop as sl
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] + self.rng.normal(), Y[index]
+
+
+with sl.Run("runs/a") as run:
+    model = run.parallel(net())
+    opt = torch.optim.AdamW(model.parameters(), lr=0.05)
+    run.track(model=model, opt=opt)
+    train = sl.Loader(Noisy(), batch_size=4, shuffle=True, num_workers=1)
+    for _ in run.epochs(3):
+        for x, y in run.batches(train):
+            run.log(loss=update(model, opt, x, y))
