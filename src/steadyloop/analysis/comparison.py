@@ -62,7 +62,7 @@ def diff_runs(
     return Comparison(
         config=[change for change in config if not is_allowed(change.key, ignore)],
         parting=first_parting(runs[0].folder, runs[1].folder),
-        steps=(one and one.step, other and other.step),
+        steps=(one.step if one else None, other.step if other else None),
         state=list(_state_differences(one, other)) if one and other and one.step == other.step else [],
         **{topic: differences(ours[topic], theirs[topic]) for topic in ours},
     )

@@ -7,14 +7,28 @@ import os
 import sys
 from collections.abc import Sequence
 
-from steadyloop.cli import check, completion, diff, export, ls, profile, report, resume, show, sweep, sync, train
+from steadyloop.cli import (
+    check,
+    completion,
+    diff,
+    export,
+    ls,
+    profile,
+    report,
+    resume,
+    show,
+    sweep,
+    sync,
+    train,
+    verify,
+)
 from steadyloop.errors import ResumeError, SteadyloopError
 from steadyloop.trackers.console import Console
 from steadyloop.version import __version__
 
 # Each has `add_to(commands)`, whose parser sets `run`: a function of the arguments that may return an exit status.
 # One whose status 1 is an answer, such as "different", sets `error_status` too.
-COMMANDS = (train, sweep, resume, ls, show, diff, check, report, export, sync, profile)
+COMMANDS = (train, sweep, resume, verify, ls, show, diff, check, report, export, sync, profile)
 
 EXAMPLES = """\
 examples:
