@@ -98,8 +98,10 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
     run = read_run(folder)
     summary = Summary(run.folder, run.status, config=run.config, seed=run.seed, starts=len(run.starts))
     rows = _tail(run.folder / history.NAME)
+    latest: dict[str, Any] = {}
     for row in rows:
-        summary.last |= {name: x for name, x in row.items() if name not in _COUNTERS and not isinstance(x, dict)}
+        latest |= row
+    summary.last = {name: x for name in latest if name not in _COUNTERS and (x := _number(latest[name])) is not None}
 
     def note(path: Path, error: Exception) -> None:
         if path.exists():  # A live run may have rotated it away.
@@ -131,11 +133,23 @@ def _tail(path: Path) -> list[dict[str, Any]]:
             lines = file.read(TAIL_BYTES).splitlines()
     except OSError as error:
         raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    rows = []
-    for line in lines[1:] if offset else lines:
-        with contextlib.suppress(ValueError, RecursionError):  # blank, or torn
-            rows.append(history.parse_row(line))
-    return rows
+    lines = [line for line in lines[1 if offset else 0 :] if line.rstrip().endswith(b"}")]  # not blank, and not torn
+    try:
+        rows = json.loads(b"[%s]" % b",".join(lines))  # Several times faster than a call for each line.
+    except (ValueError, RecursionError):
+        rows = []
+        for line in lines:
+            with contextlib.suppress(ValueError, RecursionError):
+                rows.append(json.loads(line))
+    return [row for row in rows if type(row) is dict and type(row.get("step")) is int]
+
+
+def _number(value: Any) -> float | None:
+    """A logged value as a number, or None for media. NaN and the infinities are text in the file."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _progress(saved: SavedCheckpoint, step: int, row: Mapping[str, Any]) -> str:
@@ -160,9 +174,8 @@ def _progress(saved: SavedCheckpoint, step: int, row: Mapping[str, Any]) -> str:
 def _add_best(summary: Summary, saved: SavedCheckpoint, rows: Sequence[Mapping[str, Any]]) -> None:
     watch = saved.meta["watch"]
     summary.watched, summary.maximize = watch["name"], watch["name"] is not None and watch["sign"] > 0
-    values = [] if watch["best"] is None else [float(watch["best"])]
-    values += [row.get(watch["name"], math.nan) for row in rows if row["step"] >= saved.step]
-    numbers = [value for value in values if isinstance(value, (int, float)) and value == value]
+    later = [row[watch["name"]] for row in rows if watch["name"] in row and row["step"] >= saved.step]
+    numbers = [x for x in map(_number, [watch["best"], *later]) if x is not None and not math.isnan(x)]
     summary.best = (max if summary.maximize else min)(numbers, default=None)
 
 
