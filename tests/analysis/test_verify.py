@@ -141,7 +141,8 @@ def test_a_script_under_torchrun_is_killed_whole_and_resumes():
 
 
 def test_the_command_says_exact_without_importing_torch():
-    words = [sys.executable, "-c", COMMAND, "verify", "--steps", "2", "--", *script("correct_plain")]
+    body = PRELUDE + "with sl.Run('a') as run:\n  for _ in run.steps(): run.log(x=torch.rand(1))\nprint('goodbye')"
+    words = [sys.executable, "-c", COMMAND, "verify", "--steps", "2", "--", sys.executable, "-c", body]
     done = subprocess.run(words, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith("exact: ")
@@ -219,6 +220,22 @@ def test_an_object_that_the_script_rebuilds_at_each_step_is_no_mistake(written):
     )
     assert verdict, verdict
     assert "`noise`" in verdict.notes[0]
+
+
+def test_the_time_limit_signal_does_not_requeue_the_slurm_job(written, tmp_path, monkeypatch):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text("#!/bin/sh\n: > requeued\n")
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    body = f"with sl.Run('a') as run:\n  for _ in run.steps(9): os.kill(os.getpid(), {signal.SIGUSR1.value})"
+    assert f"status {128 + signal.SIGUSR1}" in verify(written(body)).summary
+    assert not (tmp_path / "requeued").exists()
+
+
+def test_a_trial_of_a_sweep_is_refused(written):
+    with pytest.raises(UsageError, match="cannot run a sweep"):
+        verify(written("from steadyloop.run.listeners import listening\nwith listening('a', object()): sl.Run('a')"))
 
 
 def test_a_script_that_hangs_is_ended_with_its_children(tmp_path):

@@ -160,7 +160,7 @@ class _Trial:
 
     def _unbroken(self, name: str, title: str, **variables: str) -> Trace:
         trace = Trace(self.root / name)
-        start = self._start(trace, title, **variables)
+        start = self._start(trace, title, None, **variables)
         if (failure := _failure(trace)) is None:
             return trace
         verdict = Verdict("failed", f"{failure}, with no kill ({title.lower()}).", output=start.output)
