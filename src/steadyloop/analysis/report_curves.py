@@ -85,7 +85,7 @@ def thin(steps: Numbers, values: Numbers, buckets: int) -> dict[str, Numbers]:
     starts = np.arange(0, len(values), width)
 
     def by_bucket(column: NDArray[Any]) -> NDArray[Any]:
-        return np.pad(column, (0, -len(column) % width)).reshape(-1, width)
+        return np.concatenate([column, np.zeros(-len(column) % width, column.dtype)]).reshape(-1, width)
 
     grid, finite, broken = by_bucket(values), by_bucket(np.isfinite(values)), by_bucket(~np.isfinite(values))
     extremes = [np.where(finite, grid, np.inf).argmin(axis=1), np.where(finite, grid, -np.inf).argmax(axis=1)]
