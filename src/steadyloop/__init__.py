@@ -13,6 +13,12 @@ from steadyloop.version import __version__
 
 if TYPE_CHECKING:
     from steadyloop import classic, losses, ode, trackers
+    from steadyloop.analysis.comparison import diff_runs
+    from steadyloop.analysis.export import export_history, export_weights
+    from steadyloop.analysis.integrity import check_run
+    from steadyloop.analysis.listing import list_runs
+    from steadyloop.analysis.report import report
+    from steadyloop.analysis.verify import verify
     from steadyloop.checkpoint.modules import trainable
     from steadyloop.data.loader import Loader
     from steadyloop.distributed.ranks import broadcast, gather, is_main, rank, world_size
@@ -32,6 +38,7 @@ if TYPE_CHECKING:
     from steadyloop.profiling.profile import profile
     from steadyloop.run.run import Run
     from steadyloop.tuning.space import log_range, powers_of_two
+    from steadyloop.tuning.summary import read_sweep
     from steadyloop.tuning.sweep import sweep
 
 __all__ = [
@@ -51,13 +58,18 @@ __all__ = [
     "__version__",
     "accuracy",
     "broadcast",
+    "check_run",
     "classic",
     "count_parameters",
     "decay_groups",
+    "diff_runs",
     "errors",
     "evaluate",
+    "export_history",
+    "export_weights",
     "gather",
     "is_main",
+    "list_runs",
     "load",
     "log_range",
     "losses",
@@ -68,10 +80,13 @@ __all__ = [
     "profile",
     "rank",
     "read_run",
+    "read_sweep",
+    "report",
     "sweep",
     "trackers",
     "trainable",
     "unwrap",
+    "verify",
     "world_size",
 ]
 
@@ -90,11 +105,16 @@ _HOMES = {
     "WarmupCosine": "optim.schedules",
     "accuracy": "metrics.mean",
     "broadcast": "distributed.ranks",
+    "check_run": "analysis.integrity",
     "count_parameters": "profiling.parameters",
     "decay_groups": "optim.decay",
+    "diff_runs": "analysis.comparison",
     "evaluate": "metrics.evaluation",
+    "export_history": "analysis.export",
+    "export_weights": "analysis.export",
     "gather": "distributed.ranks",
     "is_main": "distributed.ranks",
+    "list_runs": "analysis.listing",
     "load": "folder.loading",
     "log_range": "tuning.space",
     "parse_config": "parsing",
@@ -103,9 +123,12 @@ _HOMES = {
     "profile": "profiling.profile",
     "rank": "distributed.ranks",
     "read_run": "folder.reading",
+    "read_sweep": "tuning.summary",
+    "report": "analysis.report",
     "sweep": "tuning.sweep",
     "trainable": "checkpoint.modules",
     "unwrap": "distributed.wrappers",
+    "verify": "analysis.verify",
     "world_size": "distributed.ranks",
 }
 
