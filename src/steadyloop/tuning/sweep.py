@@ -15,6 +15,7 @@ from typing import Any
 from steadyloop.distributed import launch, ranks, slurm
 from steadyloop.distributed.job import DistributedJob, Job
 from steadyloop.errors import RequeueError, SteadyloopError, Stopped, UsageError, import_extra, whole_number
+from steadyloop.folder import redirect
 from steadyloop.run.environment import pick_device
 from steadyloop.run.signals import Signals
 from steadyloop.trackers.console import Console
@@ -62,6 +63,8 @@ def sweep(
         progress: Announce each trial, and print the table at the end.
     """
     _check_train(train)
+    if redirect.scratch() is not None:
+        raise UsageError("verify cannot check a sweep. Give it a script that calls the train function once.")
     if not isinstance(folder, (str, os.PathLike)):
         raise UsageError(f"folder is {folder!r}. Pass a path such as 'runs/sweep'.")
     checked, path = Space(space), Path(folder).expanduser().absolute()
