@@ -14,6 +14,7 @@ import torch
 
 from steadyloop.errors import UsageError
 
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _MASK = (1 << 64) - 1
 
 
@@ -127,6 +128,23 @@ def forked(key: int | None = None) -> Iterator[None]:
         torch.set_rng_state(cpu)
         if module:
             module.set_rng_state(device, *where)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _active_accelerator() -> str | None:

@@ -238,6 +238,12 @@ def test_a_trial_of_a_sweep_is_refused(written):
         verify(written("from steadyloop.run.listeners import listening\nwith listening('a', object()): sl.Run('a')"))
 
 
+def test_a_sweep_is_refused_before_it_writes_its_real_folder(written, tmp_path):
+    verdict = verify(written("sl.sweep(lambda params, folder: None, {'a': [1]}, 'real', 1)"))
+    assert "cannot check a sweep" in str(verdict)
+    assert not (tmp_path / "real").exists()
+
+
 def test_a_script_that_hangs_is_ended_with_its_children(tmp_path):
     verdict = verify([sys.executable, "-c", PARENT], timeout=3)
     assert (verdict.outcome, verdict.exit_code) == ("hung", 4)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -15,8 +14,7 @@ from torch.optim import Optimizer
 from steadyloop.checkpoint.modules import load_module, module_state
 from steadyloop.checkpoint.shards import Layout, layout_like
 from steadyloop.errors import CheckpointError, UsageError
-
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from steadyloop.randomness import GENERATORS, generator_state, set_generator_state
 
 
 class Bundle(ABC):
@@ -72,11 +70,7 @@ def state_of(value: Any) -> Any:
         return value.detach()
     if isinstance(value, np.ndarray):
         return value
-    if isinstance(value, (torch.Generator, np.random.RandomState)):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    return value.getstate() if isinstance(value, random.Random) else value.state_dict()
+    return generator_state(value) if isinstance(value, GENERATORS) else value.state_dict()
 
 
 def layout_of(value: Any) -> Layout:
@@ -109,12 +103,8 @@ def _load(value: Any, state: Any) -> None:
         value.detach().copy_(state)
     elif isinstance(value, np.ndarray):
         value[...] = state
-    elif isinstance(value, (torch.Generator, np.random.RandomState)):
-        value.set_state(state)
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = state
-    elif isinstance(value, random.Random):
-        value.setstate(state)
+    elif isinstance(value, GENERATORS):
+        set_generator_state(value, state)
     else:
         value.load_state_dict(state)
 

@@ -4,26 +4,19 @@ from __future__ import annotations
 
 import argparse
 
+from steadyloop.cli.common import add_command
 from steadyloop.trackers.wording import printable
-
-EXAMPLES = (
-    "examples:\n"
-    "  steadyloop report runs/image                   write report.html\n"
-    "  steadyloop report runs/a runs/b -o a-b.html    compare two runs\n"
-    "  steadyloop report runs                         every run or trial under a folder"
-)
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "report",
-        help="write an HTML page of curves, images, settings and time",
-        description="Write one HTML file that works offline, for a run, several runs or a sweep. Runs may be live.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        _run,
+        "write an HTML page of curves, images, settings and time",
+        "Write one HTML file that works offline, for a run, several runs or a sweep. Runs may be live.",
+        ["runs/image", "runs/a runs/b -o a-b.html", "runs"],
     )
-    parser.set_defaults(run=_run)
     parser.add_argument("folders", nargs="+", metavar="RUN", help="a run, a sweep, or a folder of runs")
     parser.add_argument(
         "-o", "--output", default="report.html", metavar="FILE", help="the page to write (default: %(default)s)"

@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from steadyloop.randomness import derive, forked, seed_cpu
+from steadyloop.randomness import GENERATORS, derive, forked, generator_state, seed_cpu, set_generator_state
 
 MAX_DEPTH = 8
 MAX_ENTRIES = 256
 MAX_OBJECTS = 10_000
 
-_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _OPAQUE = (str, int, float, type(None), type, ModuleType, FunctionType, torch.Tensor, logging.Logger)
 
 
@@ -36,11 +35,11 @@ class Generators:
             _seed(generator, derive(key, path))
 
     def stored_state(self) -> list[Any]:
-        return [_get(generator) for _, generator in self._stored]
+        return [generator_state(generator) for _, generator in self._stored]
 
     def set_stored_state(self, states: list[Any]) -> None:
         for (_, generator), state in zip(self._stored, states, strict=True):
-            _set(generator, state)
+            set_generator_state(generator, state)
 
     @contextmanager
     def borrowed(self, key: int | None = None) -> Iterator[None]:
@@ -62,7 +61,7 @@ def _find(owners: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        if issubclass(type(value), _KINDS):
+        if issubclass(type(value), GENERATORS):
             if not isinstance(value, random.SystemRandom):
                 yield path, value
         elif depth < MAX_DEPTH:
@@ -99,20 +98,3 @@ def _seed(generator: Any, key: int) -> None:
         generator.seed(key)
     else:
         generator.manual_seed(key)
-
-
-def _get(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

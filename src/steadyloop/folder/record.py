@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +21,25 @@ def new_record(identity: str, config: dict[str, Any], seed: int) -> dict[str, An
     return {"format": FORMAT, "id": identity, "status": "running", "config": config, "seed": seed, "starts": []}
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    path = folder / NAME
+@contextlib.contextmanager
+def reading_json(path: Path, kind: str) -> Iterator[Any]:
+    """The content of the file that makes its folder a `kind`. A ValueError in the block counts as damage too."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        record = json.loads(path.read_bytes())
+        yield json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise FolderError(f"{path.parent} is not a {kind}: it has no {path.name}. Check the path.") from None
+    except OSError as error:
+        raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except (ValueError, RecursionError) as error:
+        raise FolderError(
+            f"{path} is damaged or not steadyloop's: {error}. Restore it from a copy, or use another folder."
+        ) from error
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    with reading_json(folder / NAME, "run folder") as record:
         if not isinstance(record, dict) or type(record.get("format")) is not int:
             raise ValueError("it has no format version")
         if record["format"] > FORMAT:
@@ -33,15 +48,7 @@ def read_record(folder: Path) -> dict[str, Any]:
                 f"{FORMAT}. Upgrade steadyloop, or use another folder."
             )
         _check_fields(record)
-    except (FileNotFoundError, NotADirectoryError):
-        raise FolderError(f"{folder} is not a run folder: it has no {NAME}. Check the path.") from None
-    except OSError as error:
-        raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    except (ValueError, RecursionError) as error:
-        raise FolderError(
-            f"{path} is damaged or not steadyloop's: {error}. Restore it from a copy, or use another folder."
-        ) from error
-    return record
+        return record
 
 
 def _check_fields(record: dict[str, Any]) -> None:

@@ -14,7 +14,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from steadyloop.checkpoint.encoding import check_storable, copy_value
 from steadyloop.checkpoint.modules import module_of, plain_parameters
 from steadyloop.checkpoint.objects import (
-    GENERATORS,
     check_stateful,
     layout_of,
     load_state,
@@ -29,7 +28,7 @@ from steadyloop.errors import CheckpointError, ResumeError, UsageError
 from steadyloop.folder.shelf import SavedCheckpoint
 from steadyloop.optim.ema import EMA
 from steadyloop.optim.stepper import Stepper
-from steadyloop.randomness import derive
+from steadyloop.randomness import GENERATORS, derive
 from steadyloop.run.gradients import StepWatcher, capture_gradients, restore_gradients
 from steadyloop.run.module_extras import module_extras, plain_buffers, restore_buffers, restore_flags
 from steadyloop.run.settings import adopt_edits, override, rerun_schedules, settings_of

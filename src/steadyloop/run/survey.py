@@ -21,9 +21,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from steadyloop.checkpoint.modules import module_of
-from steadyloop.checkpoint.objects import GENERATORS, Bundle, members_of, state_of
+from steadyloop.checkpoint.objects import Bundle, members_of, state_of
 from steadyloop.data.cycle import Cycle
 from steadyloop.optim.stepper import Stepper
+from steadyloop.randomness import GENERATORS
 from steadyloop.run.checksums import checksum
 from steadyloop.run.reach import held_by, walk
 

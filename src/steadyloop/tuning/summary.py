@@ -12,13 +12,13 @@ from typing import Any
 from steadyloop.checkpoint.atomic import write_text
 from steadyloop.errors import FolderError
 from steadyloop.folder.lock import is_locked
+from steadyloop.folder.record import reading_json
 from steadyloop.trackers.wording import printable
 
 NAME = "sweep.json"
 BEST = "best.yaml"
 LOCKS = ".locks"
 FORMAT = 1
-MAX_BYTES = 64 * 1024 * 1024
 STATES = ("finished", "pruned", "running", "waiting", "failed")  # in the order of the ranking
 
 
@@ -108,10 +108,7 @@ def read_sweep(folder: str | os.PathLike[str]) -> Sweep:
 
 def load(folder: Path) -> Sweep:
     path = folder / NAME
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        stored = json.loads(path.read_bytes())
+    with reading_json(path, "sweep's folder") as stored:
         if _fields(stored, format=int)["format"] > FORMAT:
             raise FolderError(f"{path} is of format {stored['format']}, newer than {FORMAT}. Upgrade steadyloop.")
         sweep = Sweep(folder, **_fields(stored, study=str, space=dict, target=int, watched=str | None, maximize=bool))
@@ -121,14 +118,6 @@ def load(folder: Path) -> Sweep:
                 raise ValueError(f"trial {number} has an unknown state, or other settings than the space")
             fields |= _fields(entry, tries=int, progress=int)
             sweep.trials.append(Trial(number, folder=sweep.trial_folder(number), **fields))
-    except (FileNotFoundError, NotADirectoryError):
-        raise FolderError(f"{folder} is not a sweep's folder: it has no {NAME}. Check the path.") from None
-    except OSError as error:
-        raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    except (ValueError, RecursionError) as error:
-        raise FolderError(
-            f"{path} is damaged or not steadyloop's: {error}. Restore it from a copy, or use another folder."
-        ) from error
     return sweep
 
 
