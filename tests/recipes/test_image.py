@@ -56,6 +56,10 @@ def test_the_plain_command_reaches_95_percent_on_held_out_digits(tmp_path):
     assert abs((model(images).argmax(1) == labels).double().mean().item() - accuracy) < 1.5 / len(labels)
 
 
+def has_saved_after_the_first_epoch(folder):
+    return any(saved.meta["place"]["epoch"] for saved in sl.read_run(folder).checkpoints)
+
+
 def test_a_killed_command_ends_like_an_unbroken_one(tmp_path):
     flags = ["--epochs", "8", "--width", "16", "--depth", "1", "--dropout", "0.1", "--folder"]
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
@@ -66,7 +70,8 @@ def test_a_killed_command_ends_like_an_unbroken_one(tmp_path):
             process.send_signal(signal.SIGSTOP)
             time.sleep(2.1)
             process.send_signal(signal.SIGCONT)
-            while process.poll() is None and not sl.read_run(killed).checkpoints:
+            # A slow machine may have saved within the first epoch already.
+            while process.poll() is None and not has_saved_after_the_first_epoch(killed):
                 time.sleep(0.01)
         finally:
             process.kill()
