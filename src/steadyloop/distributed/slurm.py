@@ -5,10 +5,25 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Literal
 
 from steadyloop.errors import RequeueError
+
+
+def requeue_after(number: int | None, say: Callable[[str, Literal["info", "error"]], None]) -> None:
+    """Requeue if this signal announces the time limit, and report the outcome. Call it on one rank.
+
+    That signal is SIGUSR1. SIGTERM may be from scancel, and pre-emption requeues by itself.
+    """
+    if number is not None and number == getattr(signal, "SIGUSR1", None):
+        try:
+            if message := requeue():
+                say(message, "info")
+        except RequeueError as error:
+            say(str(error), "error")
 
 
 def requeue(env: Mapping[str, str] = os.environ, *, timeout: float = 30.0) -> str | None:

@@ -97,6 +97,10 @@ class Cursor:
         return _last_if_open(self.inners)
 
     @property
+    def in_epochs(self) -> bool:
+        return self.outer is not None and self.outer.kind == "epochs"
+
+    @property
     def replaying(self) -> bool:
         return self.goal is not None
 

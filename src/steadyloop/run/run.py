@@ -237,13 +237,12 @@ class Run:
         a name again replaces it.
         """
         parts, cursor, _ = self._parts, self._parts.cursor, self._session
-        in_epochs = cursor.outer is not None and cursor.outer.kind == "epochs"
         if parts.watch.checkpoint is None:  # A value from before anything was tracked has no weights to keep.
             parts.watch.best = None
         for name, value in objects.items():
             if isinstance(value, Cycle):
                 value.attach(parts.key("cycle", name), self.device, self.rank, self.world_size)
-            parts.registry.track(name, value, (len(cursor.stages) - 1, cursor.epoch) if in_epochs else None)
+            parts.registry.track(name, value, (len(cursor.stages) - 1, cursor.epoch) if cursor.in_epochs else None)
 
     def epochs(self, n: int) -> SizedLoopIterable[int]:
         """Yield the epoch numbers 0 to `n` - 1, or on a resume those that are left."""
@@ -304,8 +303,7 @@ class Run:
             logged = {f"{name}/{key}" if name else key: value for key, value in results.items()}
             parts.guard.exempt.update(logged)
             if self.is_main:
-                in_epochs = parts.cursor.outer is not None and parts.cursor.outer.kind == "epochs"
-                parts.console.evaluation(self.step, self.epoch if in_epochs else None, logged)
+                parts.console.evaluation(self.step, self.epoch if parts.cursor.in_epochs else None, logged)
             self.log(logged)
             if parts.watch.name and parts.watch.name.startswith(f"{name}/") and not parts.watch.seen:
                 parts.say_once(

@@ -16,7 +16,7 @@ import torch
 from steadyloop import randomness
 from steadyloop.distributed import launch, ranks, slurm
 from steadyloop.distributed.job import DistributedJob, Job
-from steadyloop.errors import RequeueError, SteadyloopError, Stopped, UsageError
+from steadyloop.errors import SteadyloopError, Stopped, UsageError
 from steadyloop.folder import lock, pending, redirect
 from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RunFolder
@@ -263,15 +263,8 @@ class Session:
             parts.folder.end(status, {"step": parts.cursor.step, "checkpoint": last and last.name, **details})
 
     def _requeue(self, number: int | None) -> None:
-        """SLURM announces a time limit with SIGUSR1. SIGTERM may be from scancel, and pre-emption requeues itself."""
-        if redirect.scratch() is not None:
-            return
-        if number is not None and number == getattr(signal, "SIGUSR1", None) and self._parts.group.rank == 0:
-            try:
-                if message := slurm.requeue():
-                    self._parts.say(message)
-            except RequeueError as error:
-                self._parts.say(str(error), "error")
+        if self._parts.group.rank == 0 and redirect.scratch() is None:
+            slurm.requeue_after(number, self._parts.say)
 
     def _add_note(self, error: BaseException, note: str) -> None:
         if sys.version_info >= (3, 11) and isinstance(error, Exception):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import signal
 import time
 import traceback
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,7 @@ from typing import Any
 
 from steadyloop.distributed import launch, ranks, slurm
 from steadyloop.distributed.job import DistributedJob, Job
-from steadyloop.errors import RequeueError, SteadyloopError, Stopped, UsageError, import_extra, whole_number
+from steadyloop.errors import SteadyloopError, Stopped, UsageError, import_extra, whole_number
 from steadyloop.folder import redirect
 from steadyloop.run.environment import pick_device
 from steadyloop.run.signals import Signals
@@ -168,12 +167,8 @@ def _stoppable(job: Job, board: Board, console: Console) -> Iterator[None]:
     except (KeyboardInterrupt, Stopped, SteadyloopError):
         with contextlib.suppress(SteadyloopError):
             board.give_back()
-        if job.group.rank == 0 and signals.received and signals.received == getattr(signal, "SIGUSR1", None):
-            try:
-                if message := slurm.requeue():
-                    console.say(message)
-            except RequeueError as error:
-                console.say(str(error), "error")
+        if job.group.rank == 0:
+            slurm.requeue_after(signals.received, console.say)
         raise
     finally:
         board.release()
