@@ -13,11 +13,14 @@ if sys.platform == "linux":
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=4, help="how often each crash test kills its script")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes minutes; run it with --slow")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from steadyloop.errors import SteadyloopError
 from steadyloop.version import __version__
 
 if TYPE_CHECKING:
-    from steadyloop import classic, losses, ode, trackers
+    from steadyloop import classic, datasets, losses, ode, trackers
     from steadyloop.analysis.comparison import diff_runs
     from steadyloop.analysis.export import export_history, export_weights
     from steadyloop.analysis.integrity import check_run
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from steadyloop.analysis.report import report
     from steadyloop.analysis.verify import verify
     from steadyloop.checkpoint.modules import trainable
+    from steadyloop.cli.script import command_line
+    from steadyloop.config_ranges import setting
     from steadyloop.data.loader import Loader
     from steadyloop.distributed.ranks import broadcast, gather, is_main, rank, world_size
     from steadyloop.distributed.wrappers import unwrap
@@ -60,7 +62,9 @@ __all__ = [
     "broadcast",
     "check_run",
     "classic",
+    "command_line",
     "count_parameters",
+    "datasets",
     "decay_groups",
     "diff_runs",
     "errors",
@@ -82,6 +86,7 @@ __all__ = [
     "read_run",
     "read_sweep",
     "report",
+    "setting",
     "sweep",
     "trackers",
     "trainable",
@@ -106,6 +111,7 @@ _HOMES = {
     "accuracy": "metrics.mean",
     "broadcast": "distributed.ranks",
     "check_run": "analysis.integrity",
+    "command_line": "cli.script",
     "count_parameters": "profiling.parameters",
     "decay_groups": "optim.decay",
     "diff_runs": "analysis.comparison",
@@ -125,6 +131,7 @@ _HOMES = {
     "read_run": "folder.reading",
     "read_sweep": "tuning.summary",
     "report": "analysis.report",
+    "setting": "config_ranges",
     "sweep": "tuning.sweep",
     "trainable": "checkpoint.modules",
     "unwrap": "distributed.wrappers",

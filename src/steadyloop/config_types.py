@@ -14,6 +14,7 @@ import types
 import typing
 from typing import Annotated, Any, Literal
 
+from steadyloop.config_ranges import check_range
 from steadyloop.config_words import Word, resolve
 from steadyloop.errors import UsageError
 from steadyloop.masking import MASK, mask
@@ -64,6 +65,7 @@ class Section(dict[str, Any]):
         for name, hint in field_types(self.kind).items():
             value = given.get(name, dataclasses.MISSING)
             field = self.kind.__dataclass_fields__[name]  # type: ignore[attr-defined]
+            check_range(field, value, prefix + name)
             required = default is None and field.default is field.default_factory is dataclasses.MISSING
             if value is dataclasses.MISSING and required:
                 if (inner := section_type(hint)) is None:

@@ -20,6 +20,10 @@ class UnstorableError(UsageError, TypeError):
     """A value that a checkpoint, the history or the config cannot hold."""
 
 
+class DataError(UsageError):
+    """A file of images, point clouds or readings cannot be read, or can be read in more than one way."""
+
+
 class FolderError(SteadyloopError):
     """The run folder cannot be used: it is locked, read-only, foreign, or of a newer format."""
 
