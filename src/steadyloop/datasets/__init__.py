@@ -1,0 +1,25 @@
+"""Readers for the images, point clouds and time series that the recipes train on. They need the `recipes` extra."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steadyloop.datasets.images import read_images
+    from steadyloop.datasets.splits import Splits
+
+__all__ = ["Splits", "read_images"]
+
+# Each is imported on first use, so that reading a time series does not load torch.
+_HOMES = {"Splits": "splits", "read_images": "images"}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,134 @@
+"""Read image files that are sorted into a folder per class."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from steadyloop.datasets.splits import PART_NAMES, Array, listed, say
+from steadyloop.errors import DataError, import_extra
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Formats that Pillow may lack are here too: such an image is then named, instead of being passed over as a stray file.
+_ENDINGS = re.compile(r"\.(avif|bmp|gif|hei[cf]|jfif|jp2|jpe|jpe?g|jxl|p[bgnp]m|png|tga|tiff?|webp)$", re.IGNORECASE)
+_STRAY_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
+_EXIF_ORIENTATION = 0x0112
+MOST_DEPTH = 16
+MOST_PIXELS = 2**27
+
+
+def find_images(root: Path) -> dict[str, list[tuple[Path, str]]]:
+    """Each image file and its class, for each of "train", "valid" and "test" that `root` has."""
+    folders = _entries(root)[0]
+    parts: dict[str, Path] = {}
+    for part, names in PART_NAMES.items():
+        found = [folder for folder in folders if folder.name.lower() in names]
+        if len(found) > 1:
+            raise DataError(f"{root} has both {listed([each.name for each in found])}. Keep one of them.")
+        if found:
+            parts[part] = found[0]
+    # A folder named "train" that holds images, and no folders of them, is a class: trains.
+    if "train" in parts and (images := _by_class(parts["train"])):
+        if others := [each.name for each in folders if each not in parts.values() and _images_below(each)]:
+            say(f"In {root}, the images in {listed(others)} are left out: only train, val and test are read.")
+        sets = {"train": images}
+        for part in ("valid", "test"):
+            if part in parts and (images := _by_class(parts[part])):
+                sets[part] = images
+            elif part in parts:
+                say(f"{parts[part]} is left out, since it has no folders of images to give the classes.")
+        return sets
+    images = _by_class(root)
+    filled = {name for _, name in images}
+    if len(filled) == 1 and _by_class(inner := root / next(iter(filled))):
+        # Unpacking an archive often adds a folder around everything.
+        return find_images(inner)
+    if not images or filled <= {folder.name for folder in parts.values()}:
+        raise DataError(
+            f"Found no classes in {root}. Sort the images into a folder per class, as in cats/1.png and dogs/1.jpg, "
+            "with or without train, val and test folders above those; or give IDX files or an .npz file."
+        )
+    return {"train": images}
+
+
+def _by_class(root: Path) -> list[tuple[Path, str]]:
+    return [(file, folder.name) for folder in _entries(root)[0] for file in _images_below(folder)]
+
+
+def _images_below(folder: Path, depth: int = 0) -> list[Path]:
+    if depth > MOST_DEPTH:
+        raise DataError(f"{folder} lies more than {MOST_DEPTH} folders deep. Move its images up.")
+    folders, files = _entries(folder)
+    for inner in folders:
+        if inner.is_symlink() and any(inner.samefile(above) for above in inner.parents):
+            raise DataError(f"{inner} is a link to a folder above it, so it never ends. Remove the link.")
+        files += _images_below(inner, depth + 1)
+    return files
+
+
+def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The folders and the image files in `folder`, by name."""
+    with os.scandir(folder) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name)
+    entries = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _STRAY_FOLDERS]
+    return (
+        [Path(entry) for entry in entries if entry.is_dir()],
+        [Path(entry) for entry in entries if not entry.is_dir() and _ENDINGS.search(entry.name)],
+    )
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image]:
+    pillow = import_extra("PIL.Image", "recipes")
+    try:
+        if not path.is_file():
+            raise ValueError("it is a broken link or no plain file")
+        with pillow.open(path) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise ValueError(f"its {image.width}x{image.height} pixels are more than {MOST_PIXELS:,}")
+            yield image
+    except (OSError, ValueError, SyntaxError, EOFError, pillow.DecompressionBombError) as error:
+        cause = "it is damaged or of an unknown format" if isinstance(error, pillow.UnidentifiedImageError) else error
+        raise DataError(f"Cannot read the image {path}: {cause}. Remove it, or save it again as PNG.") from error
+
+
+def measure(path: Path) -> tuple[int, int, int]:
+    """The channels, height and width of an image as it is shown, from its header."""
+    with _opened(path) as image:
+        # getexif() would decode a whole PNG to look for a late chunk, which load_image() allows for instead.
+        turned = (image.format != "PNG" or "exif" in image.info) and image.getexif().get(_EXIF_ORIENTATION, 1) in range(
+            5, 9
+        )
+        width, height = image.size[::-1] if turned and image.format != "TIFF" else image.size
+        return 1 if _is_grey(image) else 3, height, width
+
+
+def _is_grey(image: Image) -> bool:
+    return image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+
+
+def load_image(path: Path, height: int, width: int) -> Array:
+    """Float32 pixels in 0..1, of shape (1 or 3, height, width)."""
+    pillow = import_extra("PIL.Image", "recipes")
+    with _opened(path) as image:
+        import_extra("PIL.ImageOps", "recipes").exif_transpose(image, in_place=True)
+        if image.mode == "F" or image.mode.startswith("I"):
+            top, pixels = 1 if image.mode == "F" else 65535, np.asarray(image, np.float32)
+            if not 0 <= pixels.min() <= pixels.max() <= top:
+                raise ValueError(f"its values run from {pixels.min():g} to {pixels.max():g}, outside 0 to {top}")
+            plain = pillow.fromarray(pixels)
+        else:
+            top, plain = 255, image
+            if image.has_transparency_data:
+                plain = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            plain = plain.convert("L" if _is_grey(image) else "RGB")
+        pixels = np.asarray(plain.resize((width, height), pillow.Resampling.BILINEAR), np.float32) / top
+    return np.atleast_3d(pixels).transpose(2, 0, 1).clip(0, 1)

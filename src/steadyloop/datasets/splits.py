@@ -1,0 +1,115 @@
+"""Cut labelled examples into training, validation and test sets, the same way at every start."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from steadyloop.distributed.ranks import is_main
+from steadyloop.errors import DataError
+
+MOST_HELD_OUT = 5000
+PART_NAMES = {
+    "train": ("train", "training"),
+    "valid": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+_WORDS = {"train": "training", "valid": "validation", "test": "test"}
+
+Array = NDArray[Any]
+Parts = Mapping[str, tuple[Array, Array]]
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Three sets of `(inputs, labels)`. A label is an index into `classes`."""
+
+    train: TensorDataset
+    valid: TensorDataset
+    test: TensorDataset
+    classes: tuple[str, ...]
+
+
+def split(inputs: Tensor, labels: Tensor) -> tuple[TensorDataset, TensorDataset, TensorDataset]:
+    """Of every five examples of a class, three train, one validates and one tests."""
+    cut = _cut(labels.numpy(), ["valid", "test"], blocks=False)
+    train, valid, test = (TensorDataset(inputs[cut[name]], labels[cut[name]]) for name in PART_NAMES)
+    return train, valid, test
+
+
+def make_splits(
+    parts: Parts, classes: Sequence[str], source: object, prepare: Callable[[Array], Tensor], *, blocks: bool = False
+) -> Splits:
+    """Keep the given "valid" and "test" of `parts`, and cut whichever is missing from its "train".
+
+    `prepare` turns the inputs of one set into a tensor. It runs after the cut, so that the larger floats are never
+    copied. With `blocks`, the end of each class is held out in one piece, for neighbours that resemble each other.
+    """
+    inputs, labels = parts["train"]
+    if len(classes) < 2:
+        raise DataError(f"{source} holds only the class {listed(classes)}. A classifier needs at least two.")
+    missing = [name for name in ("valid", "test") if name not in parts]
+    sets = dict(parts)
+    if missing:
+        sets |= {name: (inputs[rows], labels[rows]) for name, rows in _cut(labels, missing, blocks).items()}
+    counts = {name: np.bincount(sets[name][1], minlength=len(classes)) for name in PART_NAMES}
+
+    for name, word in _WORDS.items():
+        if not counts[name].any():
+            cause = f"Its {len(labels)} examples are too few to cut one from" if name in missing else "It is empty"
+            raise DataError(f"{source} gives no {word} set. {cause}: give each class at least five examples.")
+    untrained = np.flatnonzero((counts["train"] == 0) & (counts["valid"] + counts["test"] > 0))
+    if len(untrained):
+        raise DataError(
+            f"In {source}, the class {listed([classes[i] for i in untrained])} is held out but has no training "
+            f"example. The training set has {listed([classes[i] for i in np.flatnonzero(counts['train'])])}. "
+            "Spell each class the same way in every set."
+        )
+    for name in ("valid", "test"):
+        absent = np.flatnonzero((counts[name] == 0) & (counts["train"] > 0))
+        if len(absent):
+            say(f"The {_WORDS[name]} set of {source} has no example of {listed([classes[i] for i in absent])}.")
+    if missing == ["test"]:
+        say(f"{source} has no test set, so {counts['test'].sum():,} of its training examples are held out as one.")
+
+    train, valid, test = (
+        TensorDataset(prepare(sets[name][0]), torch.tensor(sets[name][1], dtype=torch.int64)) for name in PART_NAMES
+    )
+    return Splits(train, valid, test, tuple(classes))
+
+
+def _cut(labels: Array, held_out: Sequence[str], blocks: bool) -> dict[str, Array]:
+    """The rows of "train" and of each held-out set, ordered by class."""
+    by_class = labels.argsort(kind="stable")
+    _, starts, sizes = np.unique(labels[by_class], return_index=True, return_counts=True)
+    period = max(5, math.ceil(len(labels) / MOST_HELD_OUT))
+    # The count runs on from class to class, so that the remainders do not all fall to the training set.
+    fold = np.maximum(0, np.arange(len(labels)) % period - (period - 1 - len(held_out)))
+    for start, size in zip(starts, sizes, strict=True):
+        of_class = fold[start : start + size]
+        if of_class.all():
+            of_class[0] = 0
+        if blocks:
+            of_class.sort()
+    return {name: by_class[fold == number] for number, name in enumerate(["train", *held_out])}
+
+
+def listed(names: Sequence[object], most: int = 8) -> str:
+    """Names for a message, cut short if there are many."""
+    shown = ", ".join(repr(str(name)) for name in names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown or "nothing"
+
+
+def say(text: str) -> None:
+    """Tell the user what a reader decided, once in a job of several processes."""
+    if is_main():
+        print(text, file=sys.stderr)
