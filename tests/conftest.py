@@ -3,6 +3,9 @@ import sys
 
 import pytest
 import torch
+from support import forking
+
+from steadyloop.analysis import verify_launch
 
 # The models are tiny, and subprocesses inherit this.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -32,3 +35,10 @@ def folder(tmp_path):
 def reference(tmp_path):
     """Where the same run goes when it is never interrupted."""
     return tmp_path / "reference"
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """Make `verify` start its scripts as forks."""
+    monkeypatch.setattr(verify_launch, "spawn", forking.spawn)
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # Forks share theirs, and verify should know.

@@ -8,11 +8,9 @@ import time
 
 import psutil
 import pytest
-from support.forking import Forker
 from support.processes import command, started, torchrun
 from support.runs import contents, train
 
-from steadyloop.analysis import verify_launch
 from steadyloop.analysis.verify import verify
 from steadyloop.analysis.verify_plan import plan_kills
 from steadyloop.cli import verify as cli
@@ -47,19 +45,6 @@ time.sleep(100)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-
-
-@pytest.fixture(scope="module")
-def forker():
-    forker = Forker()
-    yield forker
-    forker.close()
-
-
-@pytest.fixture
-def forked(forker, monkeypatch):
-    monkeypatch.setattr(verify_launch, "spawn", forker.spawn)
-    monkeypatch.setenv("PYTHONHASHSEED", "1")  # Forks share theirs, and verify should know.
 
 
 @pytest.fixture
@@ -133,8 +118,9 @@ def test_folds_are_cut_short_and_the_real_runs_trackers_and_mirrors_stay_untouch
     assert (contents(tmp_path), sorted(tmp_path.rglob("*"))) == before
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_script_under_torchrun_is_killed_whole_and_resumes():
-    verdict = verify(torchrun(2, script("correct_plain"), "--max-restarts=1"), steps=3)
+    verdict = verify(torchrun(2, script("correct_plain"), "--max-restarts=1", forked=False), steps=3)
     assert verdict, verdict
     assert verdict.kills
     assert "did not reach a second epoch" in verdict.notes[0]

@@ -31,6 +31,7 @@ def test_a_job_whose_ranks_are_killed_equals_the_unbroken_one(folder, reference,
 def test_torchrun_restarts_a_job_that_lost_a_rank_and_it_ends_the_same(folder, reference):
     options = ["--epochs", 3, "--workers", 1]
     run_ranks(2, command("crash_me.py", reference, *options))
-    run_to_end(torchrun(2, command("crash_me.py", folder, *options, "--die-once-at", 14), "--max-restarts=1"))
+    dying = command("crash_me.py", folder, *options, "--die-once-at", 14)
+    run_to_end(torchrun(2, dying, "--max-restarts=1", forked=False))
     assert_same_run(folder, reference)
     assert [start["step"] > 0 for start in sl.read_run(folder).starts] == [False, True]

@@ -16,7 +16,8 @@ def test_a_run_that_is_killed_again_and_again_equals_the_unbroken_one(folder, re
     epochs = 2 + 2 * kills
     run_to_end(command("crash_me.py", reference, "--epochs", epochs))
     for _ in range(kills):
-        with started(command("crash_me.py", folder, "--epochs", epochs, "--workers", chance.randrange(3))) as process:
+        arguments = command("crash_me.py", folder, "--epochs", epochs, "--workers", chance.randrange(3))
+        with started(arguments, forked=False) as process:
             if chance.random() < 0.25:  # in the start-up, the replay or the cutting back
                 assert read_until(process, "Resuming" if (folder / "checkpoints").exists() else "starting")
             else:

@@ -1,80 +1,143 @@
-"""Start scripts as forks of a process that has imported torch, which saves seconds at each start.
+"""Start Python as a fork of a process that has imported torch, which saves seconds at each start.
 
-Each is a real process with its own environment and session, and dies of a real SIGKILL. All share one hash seed,
-so a test about that needs real interpreters.
+Each fork is a real process with its own environment, session and random state, and dies of a real SIGKILL. All forks
+of a test process share one hash seed, so a test about that, or about start-up, needs real interpreters.
 """
 
+import atexit
+import contextlib
+import functools
 import json
 import os
 import runpy
 import select
+import signal
+import socket
 import subprocess
 import sys
-import traceback
 from pathlib import Path
 
+FORKED_MODULES = ("steadyloop", "torch.distributed.run")
 
-class Forker:
-    """Its `spawn` stands in for verify's, and is also the process that it returns. One script at a time."""
 
-    def __init__(self):
-        self._server = subprocess.Popen(
-            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-        )
+def can_fork(command):
+    program, first, *rest = map(str, command)
+    return program == sys.executable and (first.endswith(".py") or (first == "-m" and rest[0] in FORKED_MODULES))
 
-    def spawn(self, command, env, output):
-        assert command[0] == sys.executable
-        request = {"argv": command[1:], "env": env, "output": str(output), "cwd": str(Path.cwd())}
-        self._server.stdin.write(json.dumps(request).encode() + b"\n")
-        self.pid, self._code = int(self._server.stdout.readline()), None
-        return self
+
+class Fork:
+    """As much of `Popen` as the tests use. Both streams go to the descriptor `output`, or else to `stdout`."""
+
+    def __init__(self, command, env=None, cwd=None, output=None):
+        assert can_fork(command)
+        self.stdout, self.returncode = None, None
+        if output is None:
+            reader, output = os.pipe()
+            self.stdout = os.fdopen(reader)
+        ours, theirs = socket.socketpair()
+        socket.send_fds(_server(), [b"."], [theirs.fileno(), output])
+        theirs.close()
+        os.close(output)
+        env = dict(os.environ if env is None else env)
+        request = {"argv": list(map(str, command)), "env": env, "cwd": str(cwd or Path.cwd())}
+        with ours:
+            ours.sendall(json.dumps(request).encode() + b"\n")
+            self._news = ours.makefile("rb", buffering=0)
+        self.pid = int(self._news.readline())
 
     def poll(self):
-        return self.wait() if select.select([self._server.stdout], [], [], 0)[0] else self._code
+        ended = self.returncode is not None or select.select([self._news], [], [], 0)[0]
+        return self.wait() if ended else None
 
     def wait(self):
-        if self._code is None:
-            self._code = int(self._server.stdout.readline())
-        return self._code
+        if self.returncode is None:
+            with self._news:
+                self.returncode = int(self._news.readline())
+        return self.returncode
 
-    def close(self):
-        self._server.communicate()
+    def communicate(self):
+        output = self.stdout.read()
+        self.wait()
+        return output, None
 
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
-def become(request):
-    os.setsid()
-    os.write(1, b"%d\n" % os.getpid())
-    output = os.open(request["output"], os.O_WRONLY | os.O_APPEND)
-    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
-        os.dup2(source, target)
-    os.chdir(request["cwd"])
-    os.environ.clear()
-    os.environ.update(request["env"])
-    sys.argv, sys.path[0] = request["argv"], str(Path(request["argv"][0]).parent)
-    sys.stdout.reconfigure(line_buffering=True)
-    try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    except SystemExit as error:
-        return error.code or 0
-    except BaseException:
-        traceback.print_exc()
-        return 1
-    return 0
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
 
-def serve():
+def spawn(command, env, output):
+    """Stands in for the function of that name in verify."""
+    return Fork(command, env, output=os.open(output, os.O_WRONLY | os.O_APPEND))
+
+
+@functools.cache
+def _server():
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen([sys.executable, __file__], stdin=theirs, stdout=subprocess.DEVNULL)
+    atexit.register(process.wait)
+    atexit.register(ours.close)
+    return ours
+
+
+def _serve():
+    """Returns in each fork, with what it is to run."""
     import gc
 
-    import torch._dynamo  # noqa: F401  (the first optimizer would import it)
+    import sklearn.datasets  # noqa: F401
+    import torch._dynamo  # (the first optimizer would import it)
+    import torch.distributed.fsdp
+    import torch.distributed.launcher  # noqa: F401
 
     import steadyloop.run.run  # noqa: F401
 
     gc.freeze()
-    for line in sys.stdin:
-        if (pid := os.fork()) == 0:
-            os._exit(become(json.loads(line)))
-        os.write(1, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    requests = socket.socket(fileno=os.dup(0))
+    while descriptors := socket.recv_fds(requests, 1, 2)[1]:
+        if os.fork() == 0:  # This one only waits for the script, and passes on its exit status.
+            requests.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            with socket.socket(fileno=descriptors[0]) as client, client.makefile("rb") as lines:
+                request = json.loads(lines.readline())
+                if (pid := os.fork()) == 0:
+                    os.setsid()
+                    client.sendall(b"%d\n" % os.getpid())
+                    return request, descriptors[1]
+                os.close(descriptors[1])
+                with contextlib.suppress(OSError):
+                    client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+    os._exit(0)
+
+
+def _become(request, output):
+    import numpy as np
+    import torch
+
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (output, 1), (output, 2)):
+        os.dup2(source, target)
+    os.close(output)
+    sys.stdout = os.fdopen(1, "w", buffering=1, closefd=False)
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    np.random.seed()
+    torch.seed()
+    sys.orig_argv, (first, *rest) = request["argv"], request["argv"][1:]
+    if first == "-m":
+        sys.argv, sys.path[0] = rest, request["cwd"]
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv, sys.path[0] = [first, *rest], str(Path(first).resolve().parent)
+        runpy.run_path(first, run_name="__main__")
 
 
 if __name__ == "__main__":
-    serve()
+    _become(*_serve())

@@ -10,6 +10,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from support.forking import Fork, can_fork
+
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 TIMEOUT = 180
 
@@ -19,16 +21,13 @@ def command(script, *args):
 
 
 @contextlib.contextmanager
-def started(arguments, **options):
+def started(arguments, *, forked=True, **options):
     """A process in a group of its own, which is ended with the block, or by the timeout if it hangs."""
-    process = subprocess.Popen(
-        arguments,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-        **options,
-    )
+    if forked and can_fork(arguments):
+        process = Fork(arguments, **options)
+    else:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen(arguments, start_new_session=True, **streams, **options)
 
     def end():
         with contextlib.suppress(ProcessLookupError):
@@ -45,8 +44,9 @@ def started(arguments, **options):
         process.stdout.close()
 
 
-def torchrun(count, arguments, *options):
+def torchrun(count, arguments, *options, forked=True):
     """The command that runs a script's command under the real torchrun, on loopback."""
+    options = [*options, "--start-method=fork", "--run-path"] if forked else options
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *options]
     return [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments[1:]]
 
