@@ -4,14 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from steadyloop.datasets.clouds import read_point_clouds
     from steadyloop.datasets.images import read_images
     from steadyloop.datasets.series import Series, read_series
     from steadyloop.datasets.splits import Splits
 
-__all__ = ["Series", "Splits", "read_images", "read_series"]
+__all__ = ["Series", "Splits", "read_images", "read_point_clouds", "read_series"]
 
 # Each is imported on first use, so that reading a time series does not load torch.
-_HOMES = {"Series": "series", "read_series": "series", "Splits": "splits", "read_images": "images"}
+_HOMES = {
+    "Series": "series",
+    "read_series": "series",
+    "Splits": "splits",
+    "read_images": "images",
+    "read_point_clouds": "clouds",
+}
 
 
 def __dir__() -> list[str]:

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from steadyloop.distributed.ranks import is_main
+from steadyloop.distributed.launch import detect
 from steadyloop.errors import DataError
 
 MOST_HELD_OUT = 5000
+BLOCK = 20
 PART_NAMES = {
     "train": ("train", "training"),
     "valid": ("val", "valid", "validation"),
@@ -52,7 +53,7 @@ def make_splits(
     """Keep the given "valid" and "test" of `parts`, and cut whichever is missing from its "train".
 
     `prepare` turns the inputs of one set into a tensor. It runs after the cut, so that the larger floats are never
-    copied. With `blocks`, the end of each class is held out in one piece, for neighbours that resemble each other.
+    copied. With `blocks`, runs of 20 neighbours of a class are held out together, for those that resemble each other.
     """
     inputs, labels = parts["train"]
     if len(classes) < 2:
@@ -99,7 +100,9 @@ def _cut(labels: Array, held_out: Sequence[str], blocks: bool) -> dict[str, Arra
         if of_class.all():
             of_class[0] = 0
         if blocks:
-            of_class.sort()
+            # The end of a class alone could be a whole session, which training would then never see.
+            for first in range(0, size, BLOCK * period):
+                of_class[first : first + BLOCK * period].sort()
     return {name: by_class[fold == number] for number, name in enumerate(["train", *held_out])}
 
 
@@ -111,5 +114,6 @@ def listed(names: Sequence[object], most: int = 8) -> str:
 
 def say(text: str) -> None:
     """Tell the user what a reader decided, once in a job of several processes."""
-    if is_main():
+    # Data is read before the processes have joined, so only the launcher knows the rank.
+    if (launch := detect()) is None or launch.rank == 0:
         print(text, file=sys.stderr)
