@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 import pytest
 
+import steadyloop as sl
 from steadyloop.cli import main
 from steadyloop.config import snapshot
 from steadyloop.config_files import write_config
@@ -214,3 +215,28 @@ def test_a_recipe_takes_a_config_file_and_flags(written, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["train", "image", "--epoch", "1"])
     assert "Did you mean '--epochs'" in capsys.readouterr().err
+
+
+@dataclass
+class Ranged:
+    share: float = sl.setting(0.5, "a share", low=0, high=1)
+    shift: int | None = sl.setting(None, "a shift", high=3)
+    name: str = sl.setting("a", "a name")
+
+
+def test_a_setting_takes_both_ends_of_its_range_and_none():
+    assert parse_config(Ranged, "--share 0 --shift 3 --name b") == Ranged(0.0, 3, "b")
+    assert parse_config(Ranged, "--share 1 --shift None") == Ranged(1.0, None, "a")
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--share 1.5", "share is 1.5. Give a finite number from 0 to 1."),
+        ("--share nan", "share is nan"),
+        ("--shift 4", "shift is 4. Give a finite number of at most 3."),
+    ],
+)
+def test_a_setting_outside_its_range_is_refused(flags, said):
+    with pytest.raises(UsageError, match=said):
+        parse_config(Ranged, flags)

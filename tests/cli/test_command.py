@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import subprocess
 import sys
 from importlib.metadata import entry_points
@@ -6,7 +7,7 @@ from importlib.metadata import entry_points
 import pytest
 
 from steadyloop.cli import main
-from steadyloop.recipes.settings import ImageConfig
+from steadyloop.recipes.settings import RECIPES
 from steadyloop.version import __version__
 
 
@@ -17,12 +18,13 @@ def test_the_installed_command_tells_its_version(capsys):
     assert (stop.value.code, capsys.readouterr().out) == (0, f"steadyloop {__version__}\n")
 
 
-def test_help_shows_every_setting_and_an_example_without_importing_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "steadyloop", "train", "image", "--help"]
+@pytest.mark.parametrize("name", RECIPES)
+def test_help_shows_every_setting_and_an_example_without_importing_torch(name):
+    command = [sys.executable, "-X", "importtime", "-m", "steadyloop", "train", name, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    for field in dataclasses.fields(ImageConfig):
+    for field in dataclasses.fields(importlib.import_module(f"steadyloop.recipes.{name.replace('-', '_')}").Config):
         assert f"--{field.name.replace('_', '-')} " in done.stdout
-    assert "steadyloop train image --lr" in done.stdout
+    assert f"steadyloop train {name} --lr" in done.stdout
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported and "torch" not in imported
 

@@ -13,6 +13,7 @@ from steadyloop.cli import (
     diff,
     export,
     ls,
+    new,
     profile,
     report,
     resume,
@@ -22,13 +23,13 @@ from steadyloop.cli import (
     train,
     verify,
 )
-from steadyloop.errors import ResumeError, SteadyloopError
-from steadyloop.trackers.console import Console
+from steadyloop.cli.script import say_error
+from steadyloop.errors import SteadyloopError
 from steadyloop.version import __version__
 
 # Each has `add_to(commands)`, whose parser sets `run`: a function of the arguments that may return an exit status.
 # One whose status 1 is an answer, such as "different", sets `error_status` too.
-COMMANDS = (train, sweep, resume, verify, ls, show, diff, check, report, export, sync, profile)
+COMMANDS = (train, new, sweep, resume, verify, ls, show, diff, check, report, export, sync, profile)
 
 EXAMPLES = """\
 examples:
@@ -63,10 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int | None = arguments.run(arguments)
         sys.stdout.flush()
     except SteadyloopError as error:
-        lines = [str(error), *getattr(error, "__notes__", ())]
-        if isinstance(error, ResumeError) and "recipe" in arguments:  # Its own remedies are worded for a script.
-            lines.append("With this command: repeat the earlier flags, give another --folder, or add --fresh.")
-        Console().say("\n".join(lines), "error")
+        say_error(error, arguments)
         return getattr(arguments, "error_status", 1)
     except BrokenPipeError:
         if getattr(arguments, "quiet_on_closed_pipe", False):  # In a user's own code it may be another pipe.

@@ -5,11 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 
+from steadyloop.cli.script import add_training_flags
 from steadyloop.parsing import ConfigParser
-from steadyloop.recipes.settings import ImageConfig
-
-RECIPES = {"image": ImageConfig}
-"""The settings of each module in `steadyloop.recipes` that has a `train(cfg, folder, fresh=...)`."""
+from steadyloop.recipes.settings import RECIPES, settings_of, source_of
 
 
 def examples(recipe: str) -> str:
@@ -29,24 +27,23 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     recipes = parser.add_subparsers(title="recipes", required=True, parser_class=ConfigParser)
-    for name, config in RECIPES.items():
-        recipe = recipes.add_parser(
-            name,
-            help=config.__doc__,
-            description=config.__doc__,
-            epilog=examples(name),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
+    for name in RECIPES:
+        if not source_of(name).exists():
+            continue
+        config = settings_of(name)
+        recipe = recipes.add_parser(name, help=config.__doc__, description=config.__doc__, epilog=examples(name))
         recipe.set_defaults(run=_run, recipe=name)
-        recipe.add_argument(
-            "--folder", default=f"runs/{name}", metavar="DIR", help="the run's folder (default: %(default)s)"
-        )
-        recipe.add_argument("--fresh", action="store_true", help="move an existing run aside and start over")
-        recipe.add_config(config)
+        add_training_flags(recipe, config, f"runs/{name}")
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    cfg = arguments.settings.build()
-    recipe = importlib.import_module(f"steadyloop.recipes.{arguments.recipe}")
+    settings = arguments.settings.build()
+    recipe = importlib.import_module(f"steadyloop.recipes.{source_of(arguments.recipe).stem}")
+    cfg = recipe.Config(**vars(settings))
+    if arguments.recipe == "image" and not arguments.fresh:
+        from steadyloop.recipes import image_plain
+
+        if image_plain.wrote(arguments.folder):
+            image_plain.train(cfg, arguments.folder)
+            return
     recipe.train(cfg, arguments.folder, fresh=arguments.fresh)
