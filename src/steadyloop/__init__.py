@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from steadyloop.analysis.verify import verify
     from steadyloop.checkpoint.modules import trainable
     from steadyloop.cli.script import command_line
-    from steadyloop.config_ranges import setting
     from steadyloop.data.loader import Loader
     from steadyloop.distributed.ranks import broadcast, gather, is_main, rank, world_size
     from steadyloop.distributed.wrappers import unwrap
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from steadyloop.optim.several import Optimizers, Schedulers
     from steadyloop.optim.stepper import Stepper
     from steadyloop.parsing import parse_config
+    from steadyloop.parsing.ranges import setting
     from steadyloop.profiling.parameters import count_parameters
     from steadyloop.profiling.profile import profile
     from steadyloop.run.run import Run
@@ -131,7 +131,7 @@ _HOMES = {
     "read_run": "folder.reading",
     "read_sweep": "tuning.summary",
     "report": "analysis.report",
-    "setting": "config_ranges",
+    "setting": "parsing.ranges",
     "sweep": "tuning.sweep",
     "trainable": "checkpoint.modules",
     "unwrap": "distributed.wrappers",

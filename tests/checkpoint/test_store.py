@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file
 from support.stored import assert_same, save
 
-from steadyloop.checkpoint import atomic, store
+from steadyloop import atomic
+from steadyloop.checkpoint import store
 from steadyloop.checkpoint.snapshot import Snapshotter
 from steadyloop.checkpoint.store import Checkpoint
 from steadyloop.errors import CheckpointError, UnstorableError

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyloop.analysis.spreadsheet import history_table, write_csv
-from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.atomic import atomic_path
 from steadyloop.errors import CheckpointError, FolderError, UsageError
 from steadyloop.folder.reading import RunView, read_run
 from steadyloop.folder.shelf import SavedCheckpoint, Shelf

@@ -15,7 +15,7 @@ from steadyloop.analysis.report_curves import Columns
 from steadyloop.analysis.report_media import Reel, fill
 from steadyloop.analysis.report_page import Page
 from steadyloop.analysis.report_runs import gather, timeline
-from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.atomic import atomic_path
 from steadyloop.errors import FolderError, UsageError, whole_number
 from steadyloop.trackers.wording import printable
 

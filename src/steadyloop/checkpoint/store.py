@@ -15,8 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from steadyloop.atomic import sync_directory
 from steadyloop.checkpoint import manifest
-from steadyloop.checkpoint.atomic import sync_directory
 from steadyloop.checkpoint.manifest import JSON, TENSORS, file_stem
 from steadyloop.errors import CheckpointError, DamagedCheckpointError
 

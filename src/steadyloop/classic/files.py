@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.atomic import atomic_path
 from steadyloop.checkpoint.modules import module_of, module_state
 from steadyloop.checkpoint.objects import check_stateful, load_state, state_of
 from steadyloop.checkpoint.weights import read_weights

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.atomic import atomic_path
 from steadyloop.config import snapshot
 from steadyloop.errors import UsageError, import_extra
 from steadyloop.folder.provenance import code_patch, describe_start

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadyloop.checkpoint.atomic import sync_directory
+from steadyloop.atomic import sync_directory
 from steadyloop.errors import FolderError
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from steadyloop.atomic import sync_directory
 from steadyloop.checkpoint import manifest
-from steadyloop.checkpoint.atomic import sync_directory
 from steadyloop.errors import DamagedCheckpointError
 from steadyloop.folder import history, record, shelf
 from steadyloop.folder import mirror_index as layout

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.atomic import atomic_path
 from steadyloop.errors import MissingExtraError, UsageError, import_extra
 from steadyloop.private_random import NETWORK_CLIENTS, keep_off_the_global_generator
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from steadyloop.checkpoint.atomic import write_text
+from steadyloop.atomic import write_text
 from steadyloop.errors import FolderError
 
 NAME = "run.json"

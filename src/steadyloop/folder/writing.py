@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from steadyloop.checkpoint.atomic import atomic_path
+from steadyloop.atomic import atomic_path
 from steadyloop.errors import FolderError
 from steadyloop.folder import history, lock, record
 from steadyloop.folder.history import History

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steadyloop.checkpoint.atomic import write_text
+from steadyloop.atomic import write_text
 from steadyloop.errors import FolderError
 from steadyloop.folder.lock import is_locked
 from steadyloop.folder.record import reading_json

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from steadyloop import config_help
 from steadyloop.config_files import read_inline, read_unresolved
-from steadyloop.config_types import COLLECTIONS, Section, field_types, flag_of, members, origin, section_type, suggest
-from steadyloop.config_words import Word
+from steadyloop.config_files.words import Word
 from steadyloop.errors import UsageError
+from steadyloop.parsing import help_text
+from steadyloop.parsing.fields import COLLECTIONS, Section, field_types, flag_of, members, origin, section_type, suggest
 
 _Config = TypeVar("_Config")
 _KERNELS = ("ipykernel_launcher", "colab_kernel_launcher", "db_ipykernel_launcher")
@@ -90,7 +90,7 @@ class ConfigParser(argparse.ArgumentParser):
             nargs = "*" if any(kind in COLLECTIONS for kind in kinds) else "?" if bool in kinds else None
             options: dict[str, Any] = {"dest": f"settings.{key}", "default": argparse.SUPPRESS, "nargs": nargs}
             options |= {"const": True if nargs == "?" else None, "help": argparse.SUPPRESS}
-            self._fields[key] = hint, group.add_argument(flag_of(key), metavar=config_help.metavar(hint), **options)
+            self._fields[key] = hint, group.add_argument(flag_of(key), metavar=help_text.metavar(hint), **options)
             if "_" in key:
                 group.add_argument("--" + key, **options)
             if inner is not None and inner not in (kind, *above):
@@ -136,10 +136,10 @@ class ConfigParser(argparse.ArgumentParser):
     def format_help(self) -> str:
         # Only now, since this reads source files and calls the factories of defaults.
         self.usage = self.format_usage().removeprefix("usage: ").strip().replace("%", "%%")
-        self.description = self.description or config_help.summary(self._kind)
+        self.description = self.description or help_text.summary(self._kind)
         for key, (hint, action) in self._fields.items():
             if section_type(hint) is None:
-                action.help = config_help.explain(self._kind, key).replace("%", "%%")
+                action.help = help_text.explain(self._kind, key).replace("%", "%%")
         return super().format_help()
 
     def error(self, message: str) -> NoReturn:
