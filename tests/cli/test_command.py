@@ -58,3 +58,15 @@ def test_without_scikit_learn_the_extra_is_named(tmp_path, monkeypatch, capsys):
     assert main(["train", "image", "--folder", str(tmp_path / "run")]) == 1
     assert "'recipes' extra" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_other_commands_do_not_read_the_recipes(tmp_path):
+    script = f"import sys; from steadyloop.cli import main; main(['ls', {str(tmp_path)!r}]); print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "steadyloop.cli.ls" in imported
+    assert not [name for name in imported if name.startswith(("steadyloop.recipes.settings.", "steadyloop.parsing"))]
+
+
+def test_completion_knows_the_settings_of_the_recipes(capsys):
+    assert main(["completion", "bash"]) == 0
+    assert "--dropout" in capsys.readouterr().out

@@ -23,7 +23,7 @@ from steadyloop.cli import (
     train,
     verify,
 )
-from steadyloop.cli.script import say_error
+from steadyloop.cli.common import say_error
 from steadyloop.errors import SteadyloopError
 from steadyloop.version import __version__
 
@@ -41,7 +41,7 @@ examples:
 Each command has a --help of its own."""
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(recipes: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="steadyloop",
         description="Training that you can kill: repeat the command and it ends with the same bits.",
@@ -53,13 +53,16 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", required=True)
     for module in COMMANDS:
         module.add_to(commands)
+    if recipes:
+        train.add_recipes(commands.choices["train"])
     completion.add_to(commands, parser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
-    arguments = build_parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    arguments = build_parser(recipes="train" in words or "completion" in words).parse_args(words)
     try:
         status: int | None = arguments.run(arguments)
         sys.stdout.flush()
@@ -67,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say_error(error, arguments)
         return getattr(arguments, "error_status", 1)
     except BrokenPipeError:
-        if getattr(arguments, "quiet_on_closed_pipe", False):  # In a user's own code it may be another pipe.
+        if arguments.quiet_on_closed_pipe:
             # A reader such as `head` has left, and Python would complain again as it flushes on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141

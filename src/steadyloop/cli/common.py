@@ -1,4 +1,4 @@
-"""What the commands that look at runs share: their parsers' form, and output that stays text."""
+"""What the commands share: their parsers' form, and output that stays text."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from steadyloop.errors import ResumeError, SteadyloopError
 from steadyloop.trackers.console import Console
 from steadyloop.trackers.wording import printable
 
@@ -20,22 +21,33 @@ def add_command(
     run: Callable[[argparse.Namespace], int | None],
     summary: str,
     description: str,
-    examples: Sequence[str],
+    examples: list[str] | str,
+    *,
+    runs_other_code: bool = False,
 ) -> argparse.ArgumentParser:
+    """`examples` are arguments of the command, or the whole epilog.
+
+    Where a user's code or a client library runs, its warnings keep their place and a closed pipe may be its own.
+    """
+
     def run_with_short_warnings(arguments: argparse.Namespace) -> int | None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: Console().say(str(message), "warning")
             return run(arguments)
 
+    if isinstance(examples, list):
+        examples = "examples:" + "".join(f"\n  steadyloop {name} {example}".rstrip() for example in examples)
     parser = commands.add_parser(
         name,
         help=summary,
         description=description,
-        epilog="examples:" + "".join(f"\n  steadyloop {name} {example}".rstrip() for example in examples),
+        epilog=examples,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.set_defaults(run=run_with_short_warnings, quiet_on_closed_pipe=True)
+    parser.set_defaults(
+        run=run if runs_other_code else run_with_short_warnings, quiet_on_closed_pipe=not runs_other_code
+    )
     return parser
 
 
@@ -53,6 +65,13 @@ def add_formats(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print JSON")
     formats.add_argument("--csv", action="store_true", help="print CSV")
+
+
+def say_error(error: SteadyloopError, arguments: argparse.Namespace) -> None:
+    lines = [str(error), *getattr(error, "__notes__", ())]
+    if isinstance(error, ResumeError) and "settings" in arguments:  # Its own remedies are worded for a script.
+        lines.append("With this command: repeat the earlier flags, give another --folder, or add --fresh.")
+    Console().say("\n".join(lines), "error")
 
 
 def show(*lines: str) -> None:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from steadyloop.errors import ResumeError, SteadyloopError
+from steadyloop.cli.common import say_error
+from steadyloop.errors import SteadyloopError
 from steadyloop.parsing import ConfigParser
-from steadyloop.trackers.console import Console
 
 
 def command_line(train: Callable[..., Any], config_class: type, *, folder: str | os.PathLike[str]) -> None:
@@ -33,10 +32,3 @@ def add_training_flags(parser: ConfigParser, config_class: type, folder: str) ->
     parser.add_argument("--folder", default=folder, metavar="DIR", help="the run's folder (default: %(default)s)")
     parser.add_argument("--fresh", action="store_true", help="move an existing run aside and start over")
     parser.add_config(config_class)
-
-
-def say_error(error: SteadyloopError, arguments: argparse.Namespace) -> None:
-    lines = [str(error), *getattr(error, "__notes__", ())]
-    if isinstance(error, ResumeError) and "settings" in arguments:  # Its own remedies are worded for a script.
-        lines.append("With this command: repeat the earlier flags, give another --folder, or add --fresh.")
-    Console().say("\n".join(lines), "error")

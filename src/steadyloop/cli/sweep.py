@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from steadyloop.cli.common import add_command
 from steadyloop.errors import SteadyloopError, UsageError
 from steadyloop.tuning.space import MAX_DEPTH, log_range, powers_of_two
 
@@ -34,15 +35,15 @@ _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": Fal
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "sweep",
-        help="search for the best settings, or join a search",
-        description="Call train(params, folder) for each trial. It opens a Run there with maximize= or minimize=.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        _run,
+        "search for the best settings, or join a search",
+        "Call train(params, folder) for each trial. It opens a Run there with maximize= or minimize=.",
+        EXAMPLES,
+        runs_other_code=True,
     )
-    parser.set_defaults(run=_run)
     add = parser.add_argument
     add("train", metavar="FILE_OR_MODULE:FUNCTION", help="the function that trains one trial")
     add("--space", required=True, nargs="+", action="extend", metavar="NAME=VALUES", help="settings, or a file of them")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from steadyloop.cli.common import add_command
 from steadyloop.trackers.console import Console
 
 EXAMPLES = (
@@ -15,15 +16,15 @@ EXAMPLES = (
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "sync",
-        help="send a run's history to TensorBoard, W&B or MLflow",
-        description="Send a run's config, metrics and media to a tracker. Repeating this doubles nothing.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        _run,
+        "send a run's history to TensorBoard, W&B or MLflow",
+        "Send a run's config, metrics and media to a tracker. Repeating this doubles nothing.",
+        EXAMPLES,
+        runs_other_code=True,
     )
-    parser.set_defaults(run=_run)
     parser.add_argument("folder", metavar="RUN", help="the folder of a run that is not live")
     parser.add_argument(
         "--to", required=True, action="append", metavar="NAME", help="tensorboard, wandb or mlflow; may be repeated"

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 
-from steadyloop.cli.script import add_training_flags
-from steadyloop.parsing import ConfigParser
+from steadyloop.cli.common import add_command
 from steadyloop.recipes.settings import RECIPES, settings_of, source_of
 
 
@@ -19,20 +18,27 @@ def examples(recipe: str) -> str:
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
+    add_command(
+        commands,
         "train",
-        help="train one of the recipes, or continue its run",
-        description="Train one of the recipes. If its folder holds a run, that run continues.",
-        epilog=examples("image"),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        _run,
+        "train one of the recipes, or continue its run",
+        "Train one of the recipes. If its folder holds a run, that run continues.",
+        examples("image"),
+        runs_other_code=True,
     )
+
+
+def add_recipes(parser: argparse.ArgumentParser) -> None:
+    """This reads each recipe's source, which the other commands should not wait for."""
+    from steadyloop.cli.script import add_training_flags
+    from steadyloop.parsing import ConfigParser
+
     recipes = parser.add_subparsers(title="recipes", required=True, parser_class=ConfigParser)
     for name in RECIPES:
-        if not source_of(name).exists():
-            continue
         config = settings_of(name)
         recipe = recipes.add_parser(name, help=config.__doc__, description=config.__doc__, epilog=examples(name))
-        recipe.set_defaults(run=_run, recipe=name)
+        recipe.set_defaults(recipe=name)
         add_training_flags(recipe, config, f"runs/{name}")
 
 

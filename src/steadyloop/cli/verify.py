@@ -7,6 +7,8 @@ import signal
 import sys
 from types import FrameType
 
+from steadyloop.cli.common import add_command
+from steadyloop.errors import UsageError
 from steadyloop.trackers.wording import printable
 
 EXAMPLES = """examples:
@@ -24,16 +26,17 @@ exit status:
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "verify",
-        help="find out whether a script resumes exactly",
-        usage="%(prog)s [options] -- COMMAND...",
-        description="Run a script twice unbroken and once with kills, in scratch folders, and compare the results.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        _run,
+        "find out whether a script resumes exactly",
+        "Run a script twice unbroken and once with kills, in scratch folders, and compare the results.",
+        EXAMPLES,
+        runs_other_code=True,
     )
-    parser.set_defaults(run=_run, refuse=parser.error)
+    parser.usage = "%(prog)s [options] -- COMMAND..."
+    parser.set_defaults(refuse=parser.error)
     parser.add_argument("--steps", type=int, metavar="N", help="end each Run after N steps (default: 50)")
     parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="give up after this long without a step (default: 600)"
@@ -45,7 +48,6 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
 
 def _run(arguments: argparse.Namespace) -> int:
     from steadyloop.analysis.verify import verify
-    from steadyloop.errors import UsageError
 
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     given = {name: value for name in ("steps", "timeout") if (value := getattr(arguments, name)) is not None}

@@ -36,4 +36,7 @@ def _is_light_import(node: ast.stmt) -> bool:
     return module.partition(".")[0] in {"steadyloop", *sys.stdlib_module_names}
 
 
-ImageConfig = settings_of("image")
+def __getattr__(name: str) -> type:
+    if name != "ImageConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return settings_of("image")
