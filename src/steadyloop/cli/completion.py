@@ -30,7 +30,9 @@ def script(root: argparse.ArgumentParser, shell: str) -> str:
 
     parsers = [root]
     while parsers:
-        for action in parsers.pop()._actions:  # argparse has no public way to walk a parser.
+        parser = parsers.pop()
+        parser.format_help()  # Until then a recipe's settings have no help, and shtab takes them for hidden.
+        for action in parser._actions:  # argparse has no public way to walk a parser.
             if isinstance(action, argparse._SubParsersAction):
                 parsers += action.choices.values()
             elif action.metavar in (*_FOLDERS, *_FILES):
