@@ -16,6 +16,10 @@ class UsageError(SteadyloopError, ValueError):
     """An argument or a sequence of calls that cannot work."""
 
 
+class ArgumentTypeError(UsageError, TypeError):
+    """An argument of the wrong kind, or one too many."""
+
+
 class UnstorableError(UsageError, TypeError):
     """A value that a checkpoint, the history or the config cannot hold."""
 

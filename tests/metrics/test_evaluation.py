@@ -68,3 +68,10 @@ def test_a_run_logs_its_evaluation_and_two_predictions_draw_different_noise(fold
 def test_a_score_of_the_wrong_form_says_what_to_return(fn, match):
     with pytest.raises(UsageError, match=match):
         sl.evaluate(None, sl.Loader(VALUES, batch_size=3), fn)
+
+
+@pytest.mark.parametrize("visit", [sl.evaluate, sl.predict])
+def test_a_score_that_is_no_function_is_a_type_error_with_the_remedy(visit):
+    with pytest.raises(TypeError, match=r"a dict, but must be a function of \(model, batch\)") as raised:
+        visit(nn.Identity(), sl.Loader(VALUES), {"acc": sl.accuracy})
+    assert isinstance(raised.value, UsageError)

@@ -179,3 +179,10 @@ def test_the_time_of_kept_work_adds_up_across_restarts_and_lost_work_is_counted_
     assert seconds["total"] >= seconds["evaluation"] >= 4 * 0.05
     assert view.starts[0]["lost_seconds"] == 0
     assert view.starts[1]["lost_seconds"] >= 0.04
+
+
+@pytest.mark.parametrize("arguments", [("loss", 0.5), ({"loss": 0.5}, 7)])
+def test_logging_as_other_libraries_do_is_a_type_error_with_the_remedy(folder, arguments):
+    with quiet_run(folder) as run, pytest.raises(TypeError, match=r"run.log\(loss=loss\)") as raised:
+        run.log(*arguments)
+    assert isinstance(raised.value, errors.UsageError) and logged(folder) == []

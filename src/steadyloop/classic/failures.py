@@ -1,9 +1,9 @@
 """Errors for what the original files checked with `assert`, which scripts may catch as either type."""
 
-from steadyloop.errors import UsageError
+from steadyloop.errors import ArgumentTypeError, UsageError
 
 
-class FailedTypeCheck(UsageError, TypeError, AssertionError):
+class FailedTypeCheck(ArgumentTypeError, AssertionError):
     """An argument of the wrong type."""
 
 

@@ -18,7 +18,7 @@ from steadyloop.data.feed import Feed
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.parallel import sharded_modules
 from steadyloop.distributed.wrappers import without_ddp
-from steadyloop.errors import UsageError, whole_number
+from steadyloop.errors import ArgumentTypeError, UsageError, whole_number
 from steadyloop.metrics.ledger import Sum, flatten, reduce_by_name, resolve, value_of
 from steadyloop.metrics.mean import Mean, widen
 
@@ -99,6 +99,11 @@ class Evaluator:
         steps: int | None = None,
         ordered: bool = False,
     ) -> None:
+        if not callable(fn):
+            raise ArgumentTypeError(
+                f"The third argument is a {type(fn).__name__}, but must be a function of (model, batch). "
+                "Pass the function itself, without calling it."
+            )
         rank, world_size, modules = self._group.rank, self._group.world_size, _modules_in(model)
         device = self._device or next((x.device for module in modules for x in module.parameters()), None)
         model = _bare(model)

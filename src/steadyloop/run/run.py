@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TextIO, TypeVar
+from typing import Any, NoReturn, TextIO, TypeVar
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from steadyloop.data.feed import Feed
 from steadyloop.distributed import parallel
 from steadyloop.distributed.ranks import check_source
 from steadyloop.distributed.wrappers import without_ddp
-from steadyloop.errors import UsageError, whole_number
+from steadyloop.errors import ArgumentTypeError, UsageError, whole_number
 from steadyloop.folder import redirect
 from steadyloop.metrics.evaluation import Evaluator, Score
 from steadyloop.run.best import weigh
@@ -260,11 +260,16 @@ class Run:
         count = None if n is None else whole_number("The number of steps", n, 0)
         return loop_iterable(lambda: self._session.loops.steps(count), count)
 
-    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+    def log(self, values: Mapping[str, Any] | None = None, /, *refused: NoReturn, **named: Any) -> None:
         """Add to this step's row of the history: numbers, one-element tensors, `Mean`s, media, and dicts of these.
 
         A name that is given twice in a step, or by several ranks, is averaged. Nothing waits for the device.
         """
+        if refused:
+            raise ArgumentTypeError(
+                "log takes names and values, as in run.log(loss=loss) or run.log({'train/loss': loss}), but got "
+                f"{len(refused) + 1} arguments with no name. It adds the step by itself."
+            )
         parts, session = self._parts, self._open or self._session
         if parts.cursor.goal is not None:
             return
