@@ -157,6 +157,7 @@ def test_resume_runs_the_command_in_its_directory_without_a_shell_only_if_agreed
         ({"command": ["python", "-Xfrozen_modules=off", "-m", "ipykernel_launcher", "-f", "k.json"]}, "notebook"),
         ({"command": ["python", "-i"]}, "typed or piped"),
         ({"command": ["python", "train.py", "fresh=true"]}, "start the run over"),
+        ({"command": ["python", "train.py", "--fresh", "true"]}, "start the run over"),
         ({"command": ["python", "-u", "a.py", "--lr=1"], "world_size": 4}, "torchrun --nproc-per-node 4 a.py --lr=1"),
         ({"command": ["python", "train.py"], "cwd": "/no/such/folder"}, "which is not here"),
         ({"command": ["python", "a\0"]}, "no usable command"),
@@ -166,6 +167,12 @@ def test_resume_says_how_to_go_on_when_it_cannot(run, start, said, capsys):
     edit(run, start)
     assert call("resume", run) == 1
     assert said in capsys.readouterr().err
+
+
+def test_resume_keeps_a_fresh_flag_that_is_turned_off_with_its_value(run, tmp_path, capsys):
+    edit(run, {"command": ["python", "train.py", "--amp", "--fresh", "false"], "cwd": str(tmp_path)})
+    assert call("resume", run) == 1  # There is no terminal to agree on.
+    assert "python train.py --amp --fresh false\n" in capsys.readouterr().out
 
 
 def test_commands_that_need_no_tensors_do_not_import_torch(original, tmp_path):

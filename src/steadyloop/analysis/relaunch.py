@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ from steadyloop.masking import MASK
 from steadyloop.trackers.wording import printable
 
 _KERNEL = re.compile(r"(ipykernel|colab_kernel|xpython)(_launcher)?(\.py)?|spyder_kernels\.console|marimo")
+_BOOLEAN = re.compile(r"true|yes|on|false|no|off", re.IGNORECASE)
 _FRESH = re.compile(r"(--|\+*)fresh=(?!(false|no|off|0)$).*", re.IGNORECASE)
 
 
@@ -36,7 +38,12 @@ def relaunch_of(folder: str | os.PathLike[str]) -> Relaunch:
     recorded, directory = start.get("command"), start.get("cwd")
     if not (isinstance(recorded, list) and recorded and all(map(_is_argument, [*recorded, directory])) and recorded[0]):
         raise FolderError(f"{run.folder} records no usable command and directory. Run its script again by hand.")
-    command = [word for word in recorded if word != "--fresh"]
+    # A setting named fresh may be followed by its value, which must not be left behind for another flag.
+    pairs = list(itertools.pairwise([*recorded, ""]))
+    command = [word for word, following in pairs if word != "--fresh" or _BOOLEAN.fullmatch(following)]
+    settings = [
+        f"{word}={following}" for word, following in pairs if word == "--fresh" and _BOOLEAN.fullmatch(following)
+    ]
     program = _without_interpreter(command)
     launcher = program[1:2] if program[:1] == ["-m"] else [PurePath(word).name for word in program[:1]]
     if any(map(_KERNEL.fullmatch, launcher)):
@@ -56,7 +63,7 @@ def relaunch_of(folder: str | os.PathLike[str]) -> Relaunch:
         raise UsageError(
             f"The command's secrets were not recorded. Put them in place of {MASK} and run in {where}: {line}"
         )
-    if fresh := next(filter(_FRESH.fullmatch, command), None):
+    if fresh := next(filter(_FRESH.fullmatch, [*command, *settings]), None):
         raise UsageError(f"{fresh!r} may start the run over. Run this without it in {where}: {line}")
     if not os.path.isdir(directory or ""):  # noqa: PTH112
         raise FolderError(f"The run was started in {where}, which is not here. Run this where its code is now: {line}")
