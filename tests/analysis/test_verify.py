@@ -219,11 +219,6 @@ def test_the_time_limit_signal_does_not_requeue_the_slurm_job(written, tmp_path,
     assert not (tmp_path / "requeued").exists()
 
 
-def test_a_trial_of_a_sweep_is_refused(written):
-    with pytest.raises(UsageError, match="cannot run a sweep"):
-        verify(written("from steadyloop.run.listeners import listening\nwith listening('a', object()): sl.Run('a')"))
-
-
 def test_a_sweep_is_refused_before_it_writes_its_real_folder(written, tmp_path):
     verdict = verify(written("sl.sweep(lambda params, folder: None, {'a': [1]}, 'real', 1)"))
     assert "cannot check a sweep" in str(verdict)

@@ -150,8 +150,6 @@ class _Trial:
         orders = {"steps": self.steps, "kill": kill and kill._asdict()}
         start = start_once(self.command, trace.root, orders, env, self.timeout, sys.stderr if self.verbose else None)
         trace.starts.append(start)
-        if start.ending == "sweep":
-            raise UsageError("verify cannot run a sweep. Give it a script that calls the training function once.")
         if start.ending == "hung":
             summary = f"the script made no step for {self.timeout:g} seconds, and was killed ({title.lower()})."
             notes = ["If it is only slow, raise --timeout."]

@@ -24,9 +24,9 @@ _POLL_SECONDS, _CENSUS_SECONDS, _DYING_SECONDS = 0.02, 0.5, 10.0
 
 @dataclass
 class Start:
-    """One start of the script. It ended by itself ("exit"), hung, or stood still for a kill, the limit or a sweep."""
+    """One start of the script. It ended by itself ("exit"), hung, or stood still for a kill or at the limit."""
 
-    ending: Literal["exit", "hung", "kill", "limit", "sweep"] = "exit"
+    ending: Literal["exit", "hung", "kill", "limit"] = "exit"
     code: int | None = None
     events: list[Event] = field(default_factory=list)
     output: str = ""  # the last of it

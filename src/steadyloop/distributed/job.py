@@ -7,6 +7,7 @@ import functools
 import itertools
 import sys
 import time
+import traceback
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from steadyloop.distributed import ranks
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.launch import Launch
 from steadyloop.distributed.watchdog import Watchdog
@@ -119,6 +121,16 @@ class DistributedJob(Job):
             del group.handle  # Joins its threads, which would abort the process if they outlived the interpreter.
         if self._owns_default_group:
             dist.destroy_process_group()
+
+
+def job_of(launch: Launch | None, device: torch.device) -> Job:
+    """Join the other processes if a launcher started any, or if the script has opened a group with them."""
+    return DistributedJob(launch, device) if launch or ranks.world_size() > 1 else Job()
+
+
+def describe(error: BaseException) -> str:
+    """An error with its traceback, as `Job.fail` takes it."""
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 @functools.cache

@@ -42,6 +42,13 @@ class Loops:
         self._census: Census | None = None
         self._parked: Save | None = None  # the end of an outermost loop, until it is known to be no exception
         self._closing = False
+        self._left_at: int | None = None  # a step that counts only if the script goes on, which shows it was a break
+
+    @property
+    def step_reached(self) -> int:
+        """The run's step, without an iteration that an exception ended before it had logged anything."""
+        step = self._parts.cursor.step
+        return step - 1 if step == self._left_at else step
 
     @property
     def unsaved(self) -> bool:
@@ -154,6 +161,8 @@ class Loops:
         except BaseException as error:
             # A break, or an exception in the loop's body or its data: nothing is saved or communicated here.
             if loop.ending is None and self.halt is None and not self._signals.insisted:
+                if loop.running and loop.kind != "epochs" and not self._parts.ledger.open:
+                    self._left_at = self._parts.cursor.step + 1
                 try:
                     self._close(loop, "early")
                 except Exception as failure:
@@ -170,6 +179,7 @@ class Loops:
     def _halting(self) -> Iterator[None]:
         if self.halt is not None:
             raise self.halt
+        self._left_at = None
         try:
             yield
         except BaseException as error:

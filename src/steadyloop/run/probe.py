@@ -6,6 +6,7 @@ A normal run never imports this.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -21,7 +22,6 @@ from steadyloop.data.plan import Item
 from steadyloop.folder import redirect
 from steadyloop.run.checksums import checksum, checksums
 from steadyloop.run.cursor import Ending, Kind, Loop
-from steadyloop.run.listeners import listener_of
 from steadyloop.run.loops import Loops
 from steadyloop.run.parts import Parts
 from steadyloop.run.policy import SavePolicy
@@ -35,12 +35,10 @@ _asked_for: dict[Path, dict[str, Any]] = {}
 
 def divert(root: Path, parts: Parts, options: dict[str, Any]) -> None:
     """Give a new Run a scratch folder, and turn off all that reaches outside it or depends on the clock."""
-    if listener_of(parts.path) is not None:
-        _stand_still(root, "sweep")
     real, parts.path = parts.path, redirect.claim(root, parts.path, options["fresh"])
     _asked_for.setdefault(parts.path, {"folder": str(real), "fresh": bool(options["fresh"])})
     parts.policy = SavePolicy(None)
-    options.update(fresh=False, trackers=(), mirror=None)
+    options.update(fresh=False, trackers=(), mirror=None, requeue=False, loops=functools.partial(ProbedLoops, root))
 
 
 def _tell(root: Path, event: dict[str, Any]) -> None:

@@ -90,8 +90,9 @@ class Registry:
             self._forget(label, keep_settings=members.get(label) is member)
         for label, member in members.items():
             self._members[label] = member
-            if isinstance(member, Optimizer) and hasattr(member, "_optimizer_step_post_hooks"):
-                self._watchers[label] = StepWatcher(member, self._current_step)
+            if isinstance(member, Optimizer):
+                with contextlib.suppress(AttributeError):  # A wrapper that skips Optimizer.__init__ takes no hooks.
+                    self._watchers[label] = StepWatcher(member, self._current_step)
         self._epochs[name] = epoch
         self._generators.pop(name, None)
         if isinstance(value, GENERATORS):

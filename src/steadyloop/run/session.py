@@ -7,17 +7,16 @@ import functools
 import signal
 import sys
 import threading
-import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from steadyloop import randomness
 from steadyloop.distributed import launch, ranks, slurm
-from steadyloop.distributed.job import DistributedJob, Job
+from steadyloop.distributed.job import describe, job_of
 from steadyloop.errors import SteadyloopError, Stopped, UsageError
-from steadyloop.folder import lock, pending, redirect
+from steadyloop.folder import lock, pending
 from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RunFolder
 from steadyloop.run.checkpoints import Checkpoints
@@ -52,8 +51,10 @@ class Session:
         device: torch.device | str | int | None,
         mirror: str | None,
         trackers: Any,
+        requeue: bool = True,
+        loops: Callable[..., Loops] = Loops,
     ) -> None:
-        self._parts = parts
+        self._parts, self._requeues, self._make_loops = parts, requeue, loops
         self._mirror_url, self._tracker_specs = mirror, trackers
         self._leaving = False
         self._signals = Signals(self._defer)
@@ -68,7 +69,7 @@ class Session:
                 restarted = any(parts.group.exchange(launch.restarted(), "the start"))
                 self._open(stack, allow_change, fresh and not restarted)
             except BaseException as error:
-                self._job.fail(_describe(error))
+                self._job.fail(describe(error))
                 raise
             self._cleanup = stack.pop_all()
 
@@ -77,7 +78,7 @@ class Session:
         if ranks.is_initialized() and ranks.world_size() == 1:
             launched = None
         parts.device = pick_device(device, launched.local_rank if launched else None)
-        self._job = DistributedJob(launched, parts.device) if launched or ranks.world_size() > 1 else Job()
+        self._job = job_of(launched, parts.device)
         parts.group = self._job.group
         self._job.watch(self._has_passed, self._on_failure_elsewhere)
 
@@ -97,7 +98,7 @@ class Session:
         stack.callback(self.checkpoints.close)
         resume = Resume(parts, self.checkpoints, allow_change, fresh)
         self.meeting = Meeting(parts, self.saver, self._signals)
-        self.loops = _loops(parts, self.meeting, self.checkpoints, resume, self._signals)
+        self.loops = self._make_loops(parts, self.meeting, self.checkpoints, resume, self._signals)
         stack.callback(OptimizerLookout(parts).close)
         stack.callback(self.loops.close_feed)
         pending.announce(parts.path, functools.partial(self._prepare_reading, resume, threading.current_thread()))
@@ -208,9 +209,10 @@ class Session:
         parts.console.close()
         if isinstance(error, Exception) and self.loops.cold and not isinstance(error, SteadyloopError):
             self._add_note(error, _COLD_NOTE)
-        first_cause = None if together else self._job.fail(_describe(error))
+        first_cause = None if together else self._job.fail(describe(error))
         if first_cause is not None and str(error) not in first_cause:
             self._add_note(error, f"The first cause was elsewhere. {first_cause}")
+        failure = first_cause or (describe(error) if _is_failure(error) else None)
         if not parts.cursor.replaying:
             with contextlib.suppress(Exception):
                 if isinstance(error, Dismissed):  # The row with the deciding value is still open.
@@ -220,27 +222,27 @@ class Session:
                     self.meeting.write(parts.ledger.absorb([parts.ledger.drain()]))
             if not self._signals.insisted:
                 self.saver.join(None if alone or together else _SAVE_SECONDS_AFTER_A_FAILURE)
-            self._record_abort(error, first_cause)
+            try:
+                self.saver.check()
+            except Exception as unsaved:
+                if unsaved is not error and first_cause is None:
+                    parts.say(f"The last save failed: {unsaved}", "error")
+            if failure:
+                self._record_failure(failure)
+            else:
+                self._record_stop(error)
         if by_signal and (alone or together):  # First, since the mirror may take longer than the job has left.
             self._requeue(self.meeting.signal or self._signals.received)
-        status = "failed" if first_cause is not None or isinstance(error, Exception) else "stopped"
+        status = "failed" if failure else "stopped"
         self._close_copies(status, wait=(alone or together) and not self._signals.insisted)
 
-    def _record_abort(self, error: BaseException, first_cause: str | None) -> None:
-        parts = self._parts
-        try:
-            self.saver.check()
-        except Exception as unsaved:
-            if unsaved is not error and first_cause is None:
-                parts.say(f"The last save failed: {unsaved}", "error")
-        if first_cause is not None or isinstance(error, Exception):
-            self._record_failure(first_cause or _describe(error))
-            return
+    def _record_stop(self, error: BaseException) -> None:
+        parts, step = self._parts, self.loops.step_reached
         where = "from the top" if self.saver.last is None else f"from {self.saver.last.name}"
         if isinstance(error, Dismissed):
-            parts.log(f"Pruned at step {parts.cursor.step}.")
+            parts.log(f"Pruned at step {step}.")
         else:
-            parts.say(f"Stopped at step {parts.cursor.step}. The same command continues {where}.")
+            parts.say(f"Stopped at step {step}. The same command continues {where}.")
         with contextlib.suppress(SteadyloopError):
             self._record("stopped")
 
@@ -260,10 +262,10 @@ class Session:
     def _record(self, status: str, **details: str) -> None:
         parts, last = self._parts, self.saver.last
         if parts.folder is not None:
-            parts.folder.end(status, {"step": parts.cursor.step, "checkpoint": last and last.name, **details})
+            parts.folder.end(status, {"step": self.loops.step_reached, "checkpoint": last and last.name, **details})
 
     def _requeue(self, number: int | None) -> None:
-        if self._parts.group.rank == 0 and redirect.scratch() is None:
+        if self._parts.group.rank == 0 and self._requeues:
             slurm.requeue_after(number, self._parts.say)
 
     def _add_note(self, error: BaseException, note: str) -> None:
@@ -273,13 +275,8 @@ class Session:
             self._parts.console.say(note, "error")
 
 
-def _loops(*arguments: Any) -> Loops:
-    if (scratch := redirect.scratch()) is None:
-        return Loops(*arguments)
-    from steadyloop.run.probe import ProbedLoops
-
-    return ProbedLoops(scratch, *arguments)
-
-
-def _describe(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error)).rstrip()
+def _is_failure(error: BaseException) -> bool:
+    """The rest stop a run: a signal, a sweep's verdict, and `sys.exit(0)`, which may have cut the script short."""
+    if isinstance(error, SystemExit) and not isinstance(error, Stopped):
+        return error.code not in (0, None)
+    return isinstance(error, Exception)

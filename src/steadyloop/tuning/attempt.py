@@ -7,13 +7,12 @@ import math
 import os
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from steadyloop import errors
-from steadyloop.distributed.job import Job
+from steadyloop.distributed.job import Job, describe
 from steadyloop.errors import SteadyloopError, UsageError
 from steadyloop.folder.history import read_history
 from steadyloop.folder.record import read_record
@@ -95,7 +94,7 @@ class Attempt:
             failure = f"{type(error).__name__}: {error}"[:2000]
             self.raised = not isinstance(error, FloatingPointError)
             if self.raised and self._fatal is None:
-                self._console.say("".join(traceback.format_exception(error)).rstrip(), "error")
+                self._console.say(describe(error), "error")
         with self._ending_if_alone(str(self._fatal) if self._fatal else failure):
             outcomes = self._job.group.exchange((self._fatal, failure), "the end of a trial")
         if fatal := self._fatal or next((fatal for fatal, _ in outcomes if fatal), None):

@@ -6,13 +6,12 @@ import contextlib
 import inspect
 import os
 import time
-import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from steadyloop.distributed import launch, ranks, slurm
-from steadyloop.distributed.job import DistributedJob, Job
+from steadyloop.distributed.job import Job, describe, job_of
 from steadyloop.errors import SteadyloopError, Stopped, UsageError, import_extra, whole_number
 from steadyloop.folder import redirect
 from steadyloop.run.environment import pick_device
@@ -143,15 +142,13 @@ def _check_train(train: Train) -> None:
 def _joined(console: Console) -> Iterator[Job]:
     """One process group for the whole sweep, which the trials' Runs find open and leave open."""
     launched = None if ranks.is_initialized() else launch.detect()
-    job = Job()
-    if launched or ranks.world_size() > 1:
-        # A group that the script has opened comes with its own choice of device.
-        job = DistributedJob(launched, pick_device(None, launched.local_rank) if launched else pick_device("cpu"))
+    # A group that the script has opened comes with its own choice of device.
+    job = job_of(launched, pick_device(None, launched.local_rank) if launched else pick_device("cpu"))
     job.watch(lambda step: False, lambda cause: console.say(f"Ending rank {job.group.rank}. {cause}", "error"))
     try:
         yield job
     except BaseException as error:
-        job.fail("".join(traceback.format_exception(error)).rstrip())
+        job.fail(describe(error))
         raise
     finally:
         job.close()
