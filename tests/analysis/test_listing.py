@@ -34,7 +34,13 @@ def test_progress_and_the_best_value_go_on_past_the_last_checkpoint(tmp_path):
                 raise Killed
             run.log(score=run.step)
     found = summarize(tmp_path)
-    assert (found.progress, found.best) == ("step 7/10", 5)  # As with `break`, the broken iteration counts.
+    assert (found.progress, found.best) == ("step 6/10", 5)
+
+
+def test_progress_counts_the_batches_that_a_sampler_draws(tmp_path):
+    with quiet_run(tmp_path) as run:
+        drawn = list(run.batches(sl.Loader(points(20), batch_size=2, sampler=[0, 1, 2] * 10)))
+    assert len(drawn) == 15 and summarize(tmp_path).progress == "step 15/15"
 
 
 def test_only_the_end_of_a_history_is_read(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyloop.analysis.differences import Parting, StateDifference, first_parting, tensor_differences
+from steadyloop.analysis.listing import section
 from steadyloop.config import Difference, differences, is_allowed
 from steadyloop.errors import CheckpointError, DamagedCheckpointError, FolderError
 from steadyloop.folder.reading import RunView, read_run
@@ -122,10 +123,10 @@ def _conditions(run: RunView, saved: SavedCheckpoint | None) -> dict[str, dict[s
     seen: dict[str, dict[str, list[Any]]] = {"code": {}, "versions": {}, "hardware": {}}
     for start in run.starts:
         found = {
-            "code": {"commit": _section(start, "git").get("commit"), "uncommitted": _patch(run.folder, start)},
-            "versions": _section(start, "versions"),
+            "code": {"commit": section(start, "git").get("commit"), "uncommitted": _patch(run.folder, start)},
+            "versions": section(start, "versions"),
             "hardware": {
-                **_section(start, "machine"),
+                **section(start, "machine"),
                 "device": start.get("device"),
                 "process count": start.get("world_size"),
             },
@@ -135,16 +136,12 @@ def _conditions(run: RunView, saved: SavedCheckpoint | None) -> dict[str, dict[s
                 if seen[topic].setdefault(key, [value])[-1] != value:
                     seen[topic][key].append(value)
     for key in ("thread count", "deterministic"):
-        if saved is not None and key in (recorded := _section(saved.meta, "conditions")):
+        if saved is not None and key in (recorded := section(saved.meta, "conditions")):
             seen["hardware"][key] = [recorded[key]]
     return {
         topic: {key: turns[0] if len(turns) == 1 else ", then ".join(map(str, turns)) for key, turns in values.items()}
         for topic, values in seen.items()
     }
-
-
-def _section(entry: dict[str, Any], name: str) -> dict[str, Any]:
-    return entry[name] if isinstance(entry.get(name), dict) else {}
 
 
 def _patch(folder: Path, start: dict[str, Any]) -> str | None:

@@ -35,7 +35,7 @@ def export_history(folder: str | os.PathLike[str], path: str | os.PathLike[str],
     """Write a run's history as CSV, with a column for each logged name."""
     run = read_run(folder)
     target = _target(run, path, overwrite)
-    with _writing(target) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+    with writing(target) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         write_csv(file, history_table(run.folder))
 
 
@@ -66,7 +66,7 @@ def export_weights(
     if base is not None:
         state.update(_from_base(Path(base).expanduser(), missing, name))
         missing = []
-    with _writing(target) as temporary:
+    with writing(target) as temporary:
         (_save_safetensors if target.suffix.lower() == ".safetensors" else _save_torch)(state, temporary)
     return Exported(target, name, step, len(state), missing)
 
@@ -81,7 +81,8 @@ def _target(run: RunView, path: str | os.PathLike[str], overwrite: bool) -> Path
 
 
 @contextlib.contextmanager
-def _writing(target: Path) -> Iterator[Path]:
+def writing(target: Path) -> Iterator[Path]:
+    """A temporary path that becomes `target` once it is whole."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic_path(target) as temporary:

@@ -84,13 +84,19 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def list_runs(folder: str | os.PathLike[str] = ".", depth: int = DEPTH) -> list[Summary]:
     """Sum up each run under a folder. One that cannot be read is "unreadable", and hides no other."""
-    summaries = []
-    for path in find_runs(folder, depth):
-        try:
-            summaries.append(summarize(path))
-        except SteadyloopError as error:
-            summaries.append(Summary(path, "unreadable", problem=str(error)))
-    return summaries
+    return [summarize_or_explain(path) for path in find_runs(folder, depth)]
+
+
+def summarize_or_explain(folder: Path) -> Summary:
+    try:
+        return summarize(folder)
+    except SteadyloopError as error:
+        return Summary(folder, "unreadable", problem=str(error))
+
+
+def section(entry: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A part of a record that anything may have edited, or an empty one."""
+    return entry[name] if isinstance(entry.get(name), dict) else {}
 
 
 def summarize(folder: str | os.PathLike[str]) -> Summary:
@@ -109,7 +115,7 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
 
     saved = next((saved for saved in Shelf(run.folder).newest_first(note) if saved.resumable), None)
     start = run.starts[-1] if run.starts else {}
-    end = start["end"] if isinstance(start.get("end"), dict) else {}
+    end = section(start, "end")
     row = rows[-1] if rows else {}
     steps = (row.get("step"), end.get("step"), saved and saved.step)
     summary.step = max((step for step in steps if type(step) is int), default=0)
@@ -156,9 +162,7 @@ def _progress(saved: SavedCheckpoint, step: int, row: Mapping[str, Any]) -> str:
     if not (stages := saved.meta["cursor"]["stages"]):
         return ""
     loop = stages[-1]
-    done, bound = loop["done"], loop["bound"]
-    if bound is None and (samples := loop["shape"].get("samples")) and (size := loop["shape"].get("batch_size")):
-        bound = samples // size if loop["shape"].get("drop_last") else -(-samples // size)
+    done, bound = loop["done"], _pass_length(loop["shape"]) if loop["bound"] is None else loop["bound"]
     if loop["ending"] is not None and step > saved.step:
         return ""  # A later loop has begun, whose length no checkpoint has recorded yet.
     if loop["ending"] is None and loop["kind"] == "epochs":
@@ -169,6 +173,14 @@ def _progress(saved: SavedCheckpoint, step: int, row: Mapping[str, Any]) -> str:
         f"{min(done, bound)}/{bound}" if bound else f"{done}"
     )
     return text if len(stages) == 1 else f"loop {len(stages)}, {text}"
+
+
+def _pass_length(shape: dict[str, Any]) -> Any:
+    if "sampler" in shape or "batch_sampler" in shape:  # It may draw more or fewer samples than the dataset has.
+        return shape.get("batches")
+    if (samples := shape.get("samples")) and (size := shape.get("batch_size")):
+        return samples // size if shape.get("drop_last") else -(-samples // size)
+    return None
 
 
 def _add_best(summary: Summary, saved: SavedCheckpoint, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -185,8 +197,8 @@ def flat_config(summary: Summary) -> dict[str, Any]:
     return flat if "seed" in flat or summary.seed is None else flat | {"seed": summary.seed}
 
 
-def _leaves(section: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
+def _leaves(settings: Mapping[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
         if isinstance(value, dict) and value and depth < MAX_DEPTH:
             yield from _leaves(value, f"{prefix}{name}.", depth + 1)
         else:

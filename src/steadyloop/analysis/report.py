@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from steadyloop.analysis.export import writing
 from steadyloop.analysis.listing import Summary, flat_config, varying_config
 from steadyloop.analysis.report_curves import Columns
 from steadyloop.analysis.report_media import Reel, fill
 from steadyloop.analysis.report_page import Page
 from steadyloop.analysis.report_runs import gather, timeline
-from steadyloop.atomic import atomic_path
-from steadyloop.errors import FolderError, UsageError, whole_number
+from steadyloop.errors import UsageError, whole_number
 from steadyloop.trackers.wording import printable
 
 BUCKETS = 36_000
@@ -77,7 +77,8 @@ def report(folders: Folder | Iterable[Folder], output: Folder = "report.html", *
     }
     if reels:
         fill(reels, size - len(page.render(data)) - 10 * len(reels))  # Their counts may gain digits.
-    _write(target, page.render(data))
+    with writing(target) as temporary:
+        temporary.write_bytes(page.render(data))
     return target
 
 
@@ -115,12 +116,3 @@ def _cell(value: Any) -> float | str | None:
     except RecursionError:
         text = "…"
     return printable(text[:MAX_CELL]) + ("…" if len(text) > MAX_CELL else "")
-
-
-def _write(target: Path, content: bytes) -> None:
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(target) as temporary:
-            temporary.write_bytes(content)
-    except OSError as error:
-        raise FolderError(f"Cannot write {target}: {error.strerror}. Choose another place for the report.") from error

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from steadyloop.analysis.listing import Summary, find_runs, flat_config, summarize
+from steadyloop.analysis.listing import Summary, find_runs, flat_config, summarize, summarize_or_explain
 from steadyloop.errors import FolderError, SteadyloopError, UsageError
 from steadyloop.folder import record
 from steadyloop.folder.shelf import ENDING, SavedCheckpoint, Shelf
@@ -44,12 +44,7 @@ def _under(folder: Path, notes: list[str]) -> list[Summary]:
         raise FolderError(f"{folder} holds no run: there is no {record.NAME} in it or below it. Check the path.")
     if paths == [folder]:
         return [summarize(folder)]
-    summaries = {}
-    for path in paths:
-        try:
-            summaries[path] = summarize(path)
-        except SteadyloopError as error:
-            summaries[path] = Summary(path, "unreadable", problem=str(error))
+    summaries = {path: summarize_or_explain(path) for path in paths}
     if all(summary.status == "unreadable" for summary in summaries.values()):
         raise FolderError(f"No run under {folder} can be read. {summaries[paths[0]].problem}")
     ranked = []

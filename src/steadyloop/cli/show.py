@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from steadyloop.analysis.listing import flat_config, summarize
+from steadyloop.analysis.listing import flat_config, section, summarize
 from steadyloop.cli.common import add_command, add_formats, brief, moment, show, show_csv, show_json, show_table
 from steadyloop.cli.ls import as_dict, as_rows, best_of
 from steadyloop.folder.reading import read_run
@@ -51,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> None:
         show_json(as_dict(summary) | {"checkpoints": checkpoints, "start_details": run.starts})
         return
     latest = run.starts[-1] if run.starts else {}
-    command, error = latest.get("command"), str(_end(latest).get("error", "")).strip()
+    command, error = latest.get("command"), str(section(latest, "end").get("error", "")).strip()
     facts = {
         "run": str(summary.folder),
         "status": summary.status,
@@ -63,28 +63,26 @@ def _run(arguments: argparse.Namespace) -> None:
         "directory": str(latest.get("cwd") or ""),
     }
     show_table(fact for fact in facts.items() if fact[1])
-    _section("config", [[name, brief(value, 100)] for name, value in flat_config(summary).items()])
-    _section("latest values", [[name, number(value)] for name, value in summary.last.items()])
-    _section(
+    _show_section("config", [[name, brief(value, 100)] for name, value in flat_config(summary).items()])
+    _show_section("latest values", [[name, number(value)] for name, value in summary.last.items()])
+    _show_section(
         "checkpoints",
         [[x.path.name, f"{x.files.size / 1e6:,.2f} MB", ", ".join(map(str, x.names))] for x in run.checkpoints],
     )
     rows = [_start(start, summary.status if start is latest else "crashed") for start in run.starts[-MAX_STARTS:]]
-    _section("starts" if len(run.starts) <= MAX_STARTS else f"the last {MAX_STARTS} of {len(run.starts)} starts", rows)
+    _show_section(
+        "starts" if len(run.starts) <= MAX_STARTS else f"the last {MAX_STARTS} of {len(run.starts)} starts", rows
+    )
 
 
-def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
+def _show_section(title: str, rows: Sequence[Sequence[str]]) -> None:
     if rows:
         show("", title)
         show_table(rows, indent="  ")
 
 
-def _end(start: dict[str, Any]) -> dict[str, Any]:
-    return start["end"] if isinstance(start.get("end"), dict) else {}
-
-
 def _start(start: dict[str, Any], otherwise: str) -> list[str]:
-    end, git = _end(start), start["git"] if isinstance(start.get("git"), dict) else {}
+    end, git = section(start, "end"), section(start, "git")
     return [
         moment(start.get("time")),
         f"from step {start.get('step', 0)}",
