@@ -7,6 +7,7 @@ of a test process share one hash seed, so a test about that, or about start-up, 
 import atexit
 import contextlib
 import functools
+import importlib
 import json
 import os
 import runpy
@@ -18,6 +19,7 @@ import sys
 from pathlib import Path
 
 FORKED_MODULES = ("steadyloop", "torch.distributed.run")
+extra_modules = ()  # While a test sets this, its forks come from another server, which has imported these too.
 
 
 def can_fork(command):
@@ -35,7 +37,7 @@ class Fork:
             reader, output = os.pipe()
             self.stdout = os.fdopen(reader)
         ours, theirs = socket.socketpair()
-        socket.send_fds(_server(), [b"."], [theirs.fileno(), output])
+        socket.send_fds(_server(extra_modules), [b"."], [theirs.fileno(), output])
         theirs.close()
         os.close(output)
         env = dict(os.environ if env is None else env)
@@ -75,10 +77,10 @@ def spawn(command, env, output):
 
 
 @functools.cache
-def _server():
+def _server(modules):
     ours, theirs = socket.socketpair()
     with theirs:
-        process = subprocess.Popen([sys.executable, __file__], stdin=theirs, stdout=subprocess.DEVNULL)
+        process = subprocess.Popen([sys.executable, __file__, *modules], stdin=theirs, stdout=subprocess.DEVNULL)
     atexit.register(process.wait)
     atexit.register(ours.close)
     return ours
@@ -95,6 +97,8 @@ def _serve():
 
     import steadyloop.run.run  # noqa: F401
 
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=os.dup(0))
