@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -10,7 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from steadyloop.checkpoint.outline import is_count
 from steadyloop.errors import FolderError
+from steadyloop.folder.links import require_regular
 from steadyloop.folder.media import is_media
 
 NAME = "metrics.jsonl"
@@ -18,7 +21,7 @@ MAX_LINE_BYTES = 16 * 1024 * 1024
 START = {"bytes": 0, "rows": 0, "tail": 0}
 _TAIL_BYTES = 256
 _BOM = b"\xef\xbb\xbf"
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class History:
@@ -48,7 +51,7 @@ class History:
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         if rows:
-            self._write("".join([_line(row) for row in rows]).encode())
+            self._write(_text(rows).encode())
             self.rows += len(rows)
 
     def _write(self, data: bytes) -> None:
@@ -69,6 +72,16 @@ class History:
         self._file.close()
 
 
+def _text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """A line for each row. Encoding them as one list takes half the time, which shows on a tiny model's step."""
+    with contextlib.suppress(ValueError):
+        # A quote within a name is escaped, so this matches between two objects only.
+        text = _encode(list(rows))[1:-1].replace('},{"step":', '}\n{"step":') + "\n"
+        if text.count("\n") == len(rows):
+            return text
+    return "".join(map(_line, rows))
+
+
 def _line(row: Mapping[str, Any]) -> str:
     try:
         return _encode(row) + "\n"
@@ -83,7 +96,8 @@ def _line(row: Mapping[str, Any]) -> str:
 
 def _lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
     """The number, end offset and content of each line that is not blank."""
-    with path.open(encoding="latin-1", newline="") as file:  # One character a byte, and any kind of line end.
+    # One character a byte, and any kind of line end.
+    with require_regular(path).open(encoding="latin-1", newline="") as file:
         number = offset = 0
         while line := file.readline(MAX_LINE_BYTES + 1).encode("latin-1"):
             number, offset = number + 1, offset + len(line)
@@ -103,17 +117,24 @@ def _measure(path: Path, rows: int) -> tuple[int, int]:
     return end, found
 
 
-def parse_row(line: bytes) -> dict[str, Any]:
+def _parse_row(line: bytes) -> dict[str, Any]:
     """Raises ValueError unless the line is an object of numbers and media, with a step."""
     row = json.loads(line)
     if not isinstance(row, dict) or "step" not in row:
         raise ValueError("it has no step")
     for name, value in row.items():
-        if type(value) is not float and type(value) is not int and not is_media(value):
+        if type(value) is not float and not (type(value) is int and value.bit_length() < 1000) and not is_media(value):
             try:
                 row[name] = float(value)  # JSON has no NaN or infinity, so those are text.
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, OverflowError):
                 raise ValueError(f"{name!r} is not a number") from None
+    for name in ("step", "epoch"):
+        if type(value := row.get(name, 0)) is float and value.is_integer():  # A table of floats has written it.
+            value = row[name] = int(value)
+        if not is_count(value):
+            raise ValueError(f"its {name} is not a whole number")
+    if type(row.get("time")) is dict:
+        raise ValueError("'time' is not a number")
     return row
 
 
@@ -123,7 +144,7 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
     try:
         for number, _, line in _lines(path):
             try:
-                yield parse_row(line)
+                yield _parse_row(line)
             except (ValueError, RecursionError) as error:
                 if not line.endswith((b"\n", b"\r")):
                     return

@@ -191,7 +191,7 @@ class Ledger:
         rows = ranks[0] if len(ranks) == 1 else _merge(ranks)
         history, means = [], self.means
         for _, step, epoch, when, cells in rows:
-            values: dict[str, Any] = {"step": step, "epoch": epoch, "time": round(when, 3)}
+            values: dict[str, Any] = {"step": step, "epoch": epoch, "time": int(when * 1000) / 1000}
             for name, cell in cells.items():
                 if type(cell) is not float and isinstance(cell, Media):
                     values[name] = cell
