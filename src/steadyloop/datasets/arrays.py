@@ -116,11 +116,11 @@ def number_classes(parts: Parts, names: Array | None, source: object) -> tuple[P
         classes, index = tuple(map(str, ids)), np.arange(len(ids))
     else:
         classes = tuple(map(str, _text(names).ravel()))
-        if set(map(str, ids)) <= set(classes):
+        if ids.dtype.kind == "i" and ids[0] >= 0 and ids[-1] < len(classes):
+            index = ids
+        elif set(map(str, ids)) <= set(classes):
             places = {name: place for place, name in enumerate(classes)}
             index = np.array([places[str(each)] for each in ids])
-        elif ids.dtype.kind == "i" and ids[0] >= 0 and ids[-1] < len(classes):
-            index = ids
         elif ids.dtype.kind == "i" and len(ids) == len(classes):
             index = np.arange(len(ids))
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,8 @@ CLOCK = re.compile(
     r" ?(?:(?P<half>[ap])\.?m\b\.?)? ?(?P<zone>z\b|[a-z]{3,4}\b)? ?(?P<offset>[-+]\d\d?(?::?\d\d)?)?(?![\d:])"
 )
 _DATE = re.compile(
-    rf"(?<![\d.])\d{{1,4}}([-/.] ?| )\d\d?\1\d{{1,4}}(?![\d.]\d)|^\d{{4}}[-/m]\d\d?$|^\d\d?[-/]\d{{4}}$|^\d{{8}}[t ]\d\d"
+    rf"(?<![\d.])\d{{1,4}}([-/.] ?| )\d\d?\1\d{{1,4}}(?![\d.]\d)|^\d{{4}}[-/m]\d\d?$|^\d\d?[-/]\d{{4}}$"
+    r"|^\d{8}[t ]\d\d|^\d{4}年\d"
     rf"|(?<![a-z]){MONTHS}(?![a-z])\W*\d|^\d{{4}}\W?(q[1-4]|{MONTHS})$|^q[1-4]\W?\d{{4}}$"
 )
 
@@ -73,8 +75,10 @@ def plain_name(name: str) -> str:
 
 
 def tidy(cell: str) -> str:
-    """Undo what typesetting and spreadsheets add: odd spaces and minus signs, and the guard of a text cell."""
-    return " ".join(cell.replace("\u2212", "-").replace("\u2013", "-").strip("'=\"").split())
+    """Undo what typesetting and spreadsheets add: odd digits, spaces and signs, and the guard of a text cell."""
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").replace("\u2013", "-")
+    return " ".join(cell.strip("'=\"").split())
 
 
 def kind_of(cell: str) -> str:
@@ -131,8 +135,8 @@ def read_numbers(column: Column, decimal: str | None, hint: str | None, setting:
         for row, match in amounts.items():
             if (point := _number(match, ".")) != (comma := _number(match, ",")):
                 raise column.error(
-                    f"{column.at(row)} may be {point:.15g} or {comma:.15g}, and no other line settles it. Set decimal to "
-                    "'.' for the first (--decimal .) or to ',' for the second (--decimal ,)."
+                    f"{column.at(row)} may be {point:.15g} or {comma:.15g}, and no other line settles it. "
+                    "Set decimal to '.' for the first (--decimal .) or to ',' for the second (--decimal ,)."
                 )
     mark = hint if hint in marks else marks[0]
     known = {column.cells[row]: _number(match, mark) for row, match in amounts.items()}

@@ -61,6 +61,7 @@ def _day_and_clock(cell: str) -> tuple[str, str]:
         clock = f"{hour}:{minute or '00'}:{second or '00'}" if hour else ""
         cell = f"{year}-{month}-{day or 1} {clock}{cell[compact.end() :]}"
     cell = re.sub(r"(?<=[ t])(\d\d?)[.h](\d\d)(?:\.(\d\d))?$", lambda m: f"{m[1]}:{m[2]}:{m[3] or '00'}", cell)
+    cell = re.sub(r"^(\d{4}-\d\d-\d\d[ t]\d\d)$", r"\1:00", cell)
     if clock_match := CLOCK.search(cell):
         return f"{cell[: clock_match.start()]} {cell[clock_match.end() :]}", clock_match[0].strip()
     return cell, ""

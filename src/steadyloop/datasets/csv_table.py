@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import csv
 import io
 import itertools
@@ -109,12 +110,17 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
     try:
         for cells in reader:
             if not (cells and re.match(r"# \D|##", cells[0]) and not any(cells[1:])):
-                if reader.line_num > line + 50:
-                    raise csv.Error("a quoted value runs on for more than 50 lines")
+                if reader.line_num > line and _holds_rows(cells, separator):
+                    raise csv.Error("a quoted value runs on over the rows below")
                 yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"Cannot read line {line} of {path}: {error}. Look for a quote that is not closed.") from error
+
+
+def _holds_rows(cells: list[str], separator: str) -> bool:
+    lines = (line.partition(separator or "\n") for cell in cells for line in cell.split("\n")[1:])
+    return any(kind_of(first) in _DATA and cut == separator for first, cut, _ in lines)
 
 
 def _separator(path: Path, text: str) -> str:
@@ -122,12 +128,13 @@ def _separator(path: Path, text: str) -> str:
 
     csv.Sniffer is misled by titles and by decimal commas.
     """
-    samples = {}
+    samples: dict[str, list[Row]] = {}
     for separator in ("\t", ";", "|", ",", ""):
-        try:
-            samples[separator] = list(itertools.islice(_rows(path, text[: 2**20], separator), _SAMPLE))
-        except DataError:
-            samples[separator] = []  # Only the chosen separator's faults matter, and they are met again.
+        samples[separator] = []
+        # Only the chosen separator's faults matter, and they are met again.
+        with contextlib.suppress(DataError):
+            for row in itertools.islice(_rows(path, text[: 2**20], separator), _SAMPLE):
+                samples[separator].append(row)
 
     def score(separator: str) -> tuple[bool, int]:
         rows = samples[separator]

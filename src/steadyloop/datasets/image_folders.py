@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,40 +28,70 @@ MOST_PIXELS = 2**27
 
 def find_images(root: Path) -> dict[str, list[tuple[Path, str]]]:
     """Each image file and its class, for each of "train", "valid" and "test" that `root` has."""
-    folders = _entries(root)[0]
-    parts: dict[str, Path] = {}
-    for part, names in PART_NAMES.items():
-        found = [folder for folder in folders if folder.name.lower() in names]
-        if len(found) > 1:
-            raise DataError(f"{root} has both {listed([each.name for each in found])}. Keep one of them.")
-        if found:
-            parts[part] = found[0]
-    # A folder named "train" that holds images, and no folders of them, is a class: trains.
-    if "train" in parts and (images := _by_class(parts["train"])):
-        if others := [each.name for each in folders if each not in parts.values() and _images_below(each)]:
-            say(f"In {root}, the images in {listed(others)} are left out: only train, val and test are read.")
+    folders, loose = _entries(root)
+    sets = _given_sets(root, folders)
+    if not sets:
+        images = _by_class(root)
+        filled = {name for _, name in images}
+        inner = root / images[0][0].relative_to(root).parts[0] if len(filled) == 1 else None
+        if inner and _by_class(inner):
+            # Unpacking an archive often adds a folder around everything.
+            return find_images(inner)
+        if all(_part_of(name)[0] for name in filled):
+            raise DataError(
+                f"Found no classes in {root}. Sort the images into a folder per class, as in cats/1.png and "
+                "dogs/1.jpg, with or without train, val and test folders above those; or give IDX files or .npz."
+            )
         sets = {"train": images}
-        for part in ("valid", "test"):
-            if part in parts and (images := _by_class(parts[part])):
-                sets[part] = images
-            elif part in parts:
-                say(f"{parts[part]} is left out, since it has no folders of images to give the classes.")
-        return sets
-    images = _by_class(root)
-    filled = {name for _, name in images}
-    if len(filled) == 1 and _by_class(inner := root / next(iter(filled))):
-        # Unpacking an archive often adds a folder around everything.
-        return find_images(inner)
-    if not images or filled <= {folder.name for folder in parts.values()}:
-        raise DataError(
-            f"Found no classes in {root}. Sort the images into a folder per class, as in cats/1.png and dogs/1.jpg, "
-            "with or without train, val and test folders above those; or give IDX files or an .npz file."
-        )
-    return {"train": images}
+    if loose:
+        say(f"In {root}, images outside the class folders are left out: {listed([file.name for file in loose], 3)}.")
+    return sets
+
+
+def _part_of(name: str) -> tuple[str, list[str]]:
+    """The set that a folder's name stands for, and its other words: ("train", ["set"]) for "training_set"."""
+    words = re.findall(r"[^\W\d_]+", name.lower())
+    for part, spellings in PART_NAMES.items():
+        if set(words) & set(spellings):
+            return part, [word for word in words if word not in spellings]
+    return "", []
+
+
+def _given_sets(root: Path, folders: list[Path]) -> dict[str, list[tuple[Path, str]]]:
+    """Nothing, unless `folders` are sets of classes. A "train" with images and no folders of them is a class."""
+    meanings = {folder: _part_of(folder.name) for folder in folders}
+    for part, rest in meanings.values():
+        siblings = [
+            folder for folder, meaning in meanings.items() if part == "train" and meaning[0] and meaning[1] == rest
+        ]
+        if len(siblings) < (2 if rest else 1):
+            continue
+        found = {folder: images for folder in siblings if (images := _by_class(_unwrapped(folder)))}
+        sets = {meanings[folder][0]: images for folder, images in found.items()}
+        if "train" not in sets:
+            continue
+        if len(sets) < len(found):
+            raise DataError(f"{root} has two folders for one set, among {listed([f.name for f in found])}. Keep one.")
+        if others := [folder.name for folder in folders if folder not in found and _images_below(folder)]:
+            say(f"In {root}, {listed(others)} is left out: it is no train, val or test folder with a folder per class.")
+        if loose := [file for folder in found for file in _entries(folder)[1]]:
+            say(f"In {root}, images outside the class folders are left out: {listed([f.name for f in loose], 3)}.")
+        return {name: sets[name] for name in PART_NAMES if name in sets}
+    return {}
+
+
+def _unwrapped(folder: Path) -> Path:
+    inner = folder / folder.name
+    return inner if _entries(folder)[0] == [inner] and _by_class(inner) else folder
 
 
 def _by_class(root: Path) -> list[tuple[Path, str]]:
-    return [(file, folder.name) for folder in _entries(root)[0] for file in _images_below(folder)]
+    return [(file, _name(folder.name)) for folder in _entries(root)[0] for file in _images_below(folder)]
+
+
+def _name(name: str) -> str:
+    """macOS stores an accent apart from its letter, which would change the order."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _images_below(folder: Path, depth: int = 0) -> list[Path]:
@@ -77,7 +108,7 @@ def _images_below(folder: Path, depth: int = 0) -> list[Path]:
 def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
     """The folders and the image files in `folder`, by name."""
     with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: entry.name)
+        entries = sorted(scan, key=lambda entry: (_name(entry.name), entry.name))
     entries = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _STRAY_FOLDERS]
     return (
         [Path(entry) for entry in entries if entry.is_dir()],

@@ -153,6 +153,9 @@ def _holds_dates(table: Table, index: int) -> bool:
     """Whether a column is of dates, counting those like 20180131."""
     if table.kinds[index] != "number" or not COMPACT.fullmatch(_first_cell(table, index)):
         return table.kinds[index] == "date"
+    name = plain_name(table.names[index])
+    if index and not (_TIME_NAME.fullmatch(name) or "date" in name):
+        return False
     cells = table.column(index).cells
     return sum(bool(COMPACT.fullmatch(cell)) for cell in cells) > 0.9 * len(cells)
 
@@ -197,7 +200,8 @@ def _find_value(table: Table, time_columns: Sequence[int]) -> int:
         )
     if len(found) > 1:
         raise DataError(
-            f"{table.path} has several columns of numbers: {_columns(table, found)}. Set value (--value) to one of them."
+            f"{table.path} has several columns of numbers: {_columns(table, found)}. "
+            "Set value (--value) to one of them."
         )
     return found[0]
 
@@ -240,8 +244,11 @@ def _read_times(
         column = replace(column, cells=[f"1970-01-01 {cell}" for cell in column.cells])
     elif table.kinds[indices[0]] == "number" and not _holds_dates(table, indices[0]):
         times = read_numbers(column, decimal, decimal or _decimal_hint(table, indices[0], notes), "time")
-        if np.isnan(times).any():
-            raise column.error(f"{column.at(np.isnan(times).argmax())} is no time. Fill it in or remove the row.")
+        if not (usable := np.abs(times) < 1e30).all():
+            raise column.error(f"{column.at(usable.argmin())} is no time. Correct it or remove the row.")
+        if plain_name(column.name).startswith(("date", "datum")) and 20_000 < times.min() <= times.max() < 80_000:
+            times = np.datetime64("1899-12-30", "us") + np.rint(times * 86_400).astype("timedelta64[s]")
+            notes.append(f"The dates are read as a spreadsheet's day numbers: {column.at(0)} is {_shown(times[0])}.")
         return column, times
     return column, read_dates(column, day_first, notes)
 

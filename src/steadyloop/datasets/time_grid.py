@@ -79,8 +79,8 @@ def _in_order(column: Column, times: Array, values: Array, notes: list[str]) -> 
         raise column.error(
             f"{column.at(other[0])} repeats the time of line {column.lines[one[0]]} with another value "
             f"({values[other[0]]:g}, not {values[one[0]]:g}); {len(one):,} row(s) do so. Keep one series and one row "
-            "for each time. If the clocks went back, write the offset from UTC after each time. To take the rows in "
-            "order, set time to 'none' (--time none)."
+            "for each time. If the clocks went back, write the offset from UTC after each time. Or set time (--time) "
+            "to two columns, as in 'date+hour', or to 'none' to take the rows in order."
         )
     if len(repeats):
         notes.append(
@@ -117,14 +117,15 @@ def _fit(offsets: Array, microseconds: bool) -> tuple[float, float]:
         rounded = [float(f"{mean:.{digits}g}") for digits in range(1, 16)]
     steps = [step for step in rounded if abs(step - mean) <= SLACK * mean] + [usual]
 
-    def trial(step: float) -> tuple[float, float, float]:
+    def trial(step: float) -> tuple[tuple[int, bool], float, float]:
+        """How many times lie off the grid and whether most lie only near it, then the step and the start."""
         phases = offsets / step
         centre = np.angle(np.exp(2j * np.pi * (phases % 1)).sum()) / (2 * np.pi)
         misses = offsets - np.rint(phases - centre) * step
         shift = float(np.quantile(misses, 0.5, method="lower"))
         shift = 0.0 if abs(shift) < 1e-6 * step else shift
         far = np.abs(misses - shift) / step
-        return float((far > SLACK).sum() + (far > 1e-6).mean() // 0.5 / 4), step, shift
+        return (int((far > SLACK).sum()), bool((far > 1e-6).mean() >= 0.5)), step, shift
 
     _, step, shift = min(map(trial, dict.fromkeys(steps)), key=lambda result: result[0])
     return step, shift
