@@ -64,7 +64,7 @@ class Column:
 
     def at(self, row: int | np.integer) -> str:
         """A cell and its line, for a message."""
-        return f"{self.cells[row][:_LONGEST]!r} on line {self.lines[row]}"
+        return f"{self.cells[int(row)][:_LONGEST]!r} on line {self.lines[int(row)]}"
 
     def error(self, text: str) -> DataError:
         return DataError(f"In the column {self.name!r} of {self.path}, {text}")

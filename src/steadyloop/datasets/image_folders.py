@@ -161,5 +161,5 @@ def load_image(path: Path, height: int, width: int) -> Array:
             if image.has_transparency_data:
                 plain = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
             plain = plain.convert("L" if _is_grey(image) else "RGB")
-        pixels = np.asarray(plain.resize((width, height), pillow.Resampling.BILINEAR), np.float32) / top
-    return np.atleast_3d(pixels).transpose(2, 0, 1).clip(0, 1)
+        scaled = np.asarray(plain.resize((width, height), pillow.Resampling.BILINEAR), np.float32) / top
+    return np.atleast_3d(scaled).transpose(2, 0, 1).clip(0, 1)

@@ -58,7 +58,7 @@ def _target(shapes: Collection[tuple[int, ...]], count: int, size: int | None, s
     """The channels, height and width that `count` images of these shapes are given."""
     channels = max(shape[0] for shape in shapes)
     sides = {shape[1:] for shape in shapes}
-    keep = size is None and len(sides) == 1 and max(*sides) <= SMALL
+    keep = size is None and len(sides) == 1 and max(map(max, sides)) <= SMALL
     height, width = max(sides) if keep else (size or DEFAULT_SIZE,) * 2
     needed = 4 * count * channels * height * width
     if needed > MOST_BYTES:

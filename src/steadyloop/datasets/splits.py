@@ -70,15 +70,17 @@ def make_splits(
             raise DataError(f"{source} gives no {word} set. {cause}: give each class at least five examples.")
     untrained = np.flatnonzero((counts["train"] == 0) & (counts["valid"] + counts["test"] > 0))
     if len(untrained):
+        trained = np.flatnonzero(counts["train"]).tolist()
         raise DataError(
-            f"In {source}, the class {listed([classes[i] for i in untrained])} is held out but has no training "
-            f"example. The training set has {listed([classes[i] for i in np.flatnonzero(counts['train'])])}. "
+            f"In {source}, the class {listed([classes[i] for i in untrained.tolist()])} is held out but has no "
+            f"training example. The training set has {listed([classes[i] for i in trained])}. "
             "Spell each class the same way in every set."
         )
     for name in ("valid", "test"):
         absent = np.flatnonzero((counts[name] == 0) & (counts["train"] > 0))
         if len(absent):
-            say(f"The {_WORDS[name]} set of {source} has no example of {listed([classes[i] for i in absent])}.")
+            names = listed([classes[i] for i in absent.tolist()])
+            say(f"The {_WORDS[name]} set of {source} has no example of {names}.")
     if missing == ["test"]:
         say(f"{source} has no test set, so {counts['test'].sum():,} of its training examples are held out as one.")
 
