@@ -1,0 +1,54 @@
+"""Accelerate, with its other way to resume within an epoch: skip_first_batches."""
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration, set_seed
+from job import Job
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+
+def main(job: Job) -> None:
+    data = DataLoaderConfiguration(split_batches=True, use_seedable_sampler=True)
+    # The oldest checkpoint is deleted before the new one is written, so a limit of 1 would be unsafe.
+    project = ProjectConfiguration(str(job.folder), automatic_checkpoint_naming=True, total_limit=2)
+    cpu = job.device == "cpu"
+    accelerator = Accelerator(cpu=cpu, dataloader_config=data, project_config=project, log_with="tensorboard")
+    accelerator.init_trackers("logs")
+    set_seed(0)
+    model = job.model()
+    # With a generator of its own, starting a loader leaves the restored one alone.
+    train = DataLoader(job.train, job.batch_size, shuffle=True, num_workers=job.workers, generator=torch.Generator())
+    valid = DataLoader(job.valid, job.batch_size, generator=torch.Generator())
+    model, optimizer, train, valid = accelerator.prepare(model, job.optimizer(model), train, valid)
+    if saved := [int(path.name.split("_")[1]) for path in job.folder.glob("checkpoints/*")]:
+        accelerator.load_state()
+        project.iteration = max(saved) + 1
+    step = project.iteration * job.save_every
+    for epoch in range(step // len(train), job.epochs):
+        train.set_epoch(epoch)
+        model.train()
+        done = step % len(train)
+        for x, y in accelerator.skip_first_batches(train, done) if done else train:
+            loss = cross_entropy(model(x), y)
+            if not loss.isfinite():
+                raise FloatingPointError(f"The loss is {loss}")
+            optimizer.zero_grad()
+            accelerator.backward(loss)
+            optimizer.step()
+            step += 1
+            if step % job.log_every == 0:
+                accelerator.log({"loss": loss.item()}, step)
+            if step % job.save_every == 0:
+                accelerator.save_state()
+        model.eval()
+        with torch.no_grad():
+            losses = [accelerator.gather_for_metrics(cross_entropy(model(x), y, reduction="none")) for x, y in valid]
+        accelerator.log({"val/loss": torch.cat(losses).mean().item()}, step)
+    accelerator.end_training()
+
+
+def accumulate(job: Job, pieces: int) -> None:
+    from contenders import with_accelerate
+
+    with_accelerate.accumulate(job, pieces)
