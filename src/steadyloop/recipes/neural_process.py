@@ -164,7 +164,9 @@ class Windows:
 
     def points(self, starts: Tensor, offsets: Tensor) -> Points:
         # The angle of a sum, so that the sines cost one per window and one per offset, not one per reading.
-        start, offset = (torch.exp(2j * math.pi * (rows[:, None] * self.rates)).cfloat() for rows in (starts, offsets))
+        start, offset = (
+            torch.exp(2j * math.pi * (rows[:, None] * self.rates)).to(torch.complex64) for rows in (starts, offsets)
+        )
         phases = torch.view_as_real(start[:, None] * offset).flatten(2)
         lag = (offsets + 0.5) / self.task.horizon
         near = torch.stack([offsets / self.task.history, lag.tanh(), (-8 * lag.abs()).exp()], dim=-1)
