@@ -234,3 +234,11 @@ def test_a_bad_loss_or_batch_says_what_to_change(loss_fn, batch, match):
 def test_a_bad_option_is_named(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         one_weight(**options)
+
+
+def test_a_wrong_scheduler_average_or_skip_is_refused_before_any_update():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for name, value in {"scheduler": optimizer, "ema": torch.optim.swa_utils.AveragedModel(model), "skip": 1.0}.items():
+        with pytest.raises(sl.errors.ArgumentTypeError, match=f"^{name} is"):
+            sl.Stepper(model, optimizer, **{name: value})

@@ -14,7 +14,7 @@ from steadyloop import randomness
 from steadyloop.checkpoint.objects import members_of
 from steadyloop.data.batches import batch_size
 from steadyloop.distributed.parallel import is_sharded
-from steadyloop.errors import OutOfMemoryError, UsageError, whole_number
+from steadyloop.errors import ArgumentTypeError, OutOfMemoryError, UsageError, whole_number
 from steadyloop.metrics.mean import Mean
 from steadyloop.optim.accumulation import Accumulation, LossFn, check_loss, split
 from steadyloop.optim.replicas import Replicas
@@ -72,6 +72,7 @@ class Stepper:
     ) -> None:
         self._models: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
         _check_arguments(self._models, optimizer, precision, clip, scheduler)
+        _check_helpers(scheduler, ema, skip)
         self.optimizer, self.scheduler, self.ema, self.clip, self._skip = optimizer, scheduler, ema, clip, skip
         self._auto = micro_batch == "auto"
         self.micro_batch: int | None = None
@@ -231,3 +232,13 @@ def _check_arguments(models: list[Any], optimizer: Any, precision: Any, clip: An
         raise UsageError(f"clip is {clip!r}. Pass a positive norm, or None for no clipping.")
     if any(isinstance(member, ReduceLROnPlateau) for member in members_of("", scheduler).values()):
         raise UsageError("ReduceLROnPlateau needs a metric. Leave it out, and step it yourself after each evaluation.")
+
+
+def _check_helpers(scheduler: Any, ema: Any, skip: Any) -> None:
+    """Now, since they are first used in the middle of an update."""
+    if scheduler is not None and (isinstance(scheduler, torch.optim.Optimizer) or not hasattr(scheduler, "step")):
+        raise ArgumentTypeError(f"scheduler is a {type(scheduler).__name__}. Pass one scheduler, or Schedulers(...).")
+    if ema is not None and not hasattr(ema, "update"):
+        raise ArgumentTypeError(f"ema is a {type(ema).__name__}, which has no update(). Pass steadyloop.EMA(model).")
+    if skip is not None and not callable(skip):
+        raise ArgumentTypeError(f"skip is {skip!r}. Pass a function of the norm, such as lambda norm: norm > 100.")
