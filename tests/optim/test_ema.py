@@ -232,3 +232,16 @@ def test_other_mistakes_name_their_remedy():
     model[2].weight = nn.Parameter(torch.zeros(5, 4))
     with pytest.raises(UsageError, match=r"2.weight was resized.*\(3, 4\) to \(5, 4\)"):
         ema.update()
+
+
+@pytest.mark.parametrize("how", ["loaded", "grown"])
+def test_a_mask_that_gets_its_infinities_later_does_not_turn_into_nan(how):
+    model = nn.Module()
+    model.register_buffer("mask", torch.zeros(2 if how == "loaded" else 1))
+    ema = sl.EMA(model, 0.5)
+    model.mask = torch.tensor([0, -torch.inf])
+    if how == "loaded":
+        ema.load_state_dict(model.state_dict())
+    ema.update()
+    ema.update()
+    assert ema.module.mask.tolist() == [0, -torch.inf]

@@ -48,6 +48,8 @@ class Average:
         """Average from these values on."""
         live = self.live
         dtype = torch.float32 if live.is_floating_point() and live.element_size() < 4 else live.dtype
+        if self.value is not None and self.value.shape != values.shape and live.is_floating_point():
+            self.has_infinities = True  # It may be a mask that grows, and looking would wait for the device.
         with torch.inference_mode(False):
             self.value = values.detach().to(live.device, dtype, copy=True)
         self.active = True

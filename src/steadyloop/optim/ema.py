@@ -184,5 +184,6 @@ class EMA:
                     average.share(None if is_same else saved)
                 else:
                     average.start(saved)
+                    average.has_infinities |= bool(local(average.value).isinf().any())
             self._refresh()
         self.updates = own["updates"] if own else self.updates
