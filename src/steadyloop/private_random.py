@@ -18,7 +18,7 @@ def keep_off_the_global_generator(packages: Collection[str]) -> None:
     Clients draw from it for names, and to spread out retries and renewals of credentials. From another thread, that
     would take numbers out of the training run's sequence at unrepeatable moments.
     """
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # Another thread may import during list(...).
         if name.partition(".")[0] in packages and getattr(module, "__dict__", {}).get("random") is random:
             vars(module)["random"] = _private()
 

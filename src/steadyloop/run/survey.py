@@ -85,7 +85,7 @@ def _variables() -> Iterator[tuple[str, Any]]:
         if not file.startswith(_LIBRARIES) or not (spaces or is_wrapper):
             spaces += [("", frame.f_locals), ("", frame.f_globals)]
         frame = frame.f_back
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # Another thread may import during list(...).
         if type(module) is ModuleType and _is_own(vars(module).get("__file__")):
             spaces.append((f"{name}.", vars(module)))
     seen = set()
