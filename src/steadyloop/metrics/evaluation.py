@@ -21,8 +21,10 @@ from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import ArgumentTypeError, UsageError, whole_number
 from steadyloop.metrics.ledger import Sum, flatten, reduce_by_name, resolve, value_of
 from steadyloop.metrics.mean import Mean, widen
+from steadyloop.metrics.scored import ScoredMetrics
+from steadyloop.metrics.torch_metrics import is_collection, is_metric
 
-Score = Callable[[Any, Any], Mapping[str, Any]]
+Score = Callable[[Any, Any], Mapping[str, Any] | nn.ModuleDict]  # The latter is a MetricCollection.
 Device = torch.device | str | None
 
 
@@ -61,21 +63,29 @@ class Evaluator:
 
     def means(self, model: Any, loader: Any, score: Score, steps: int | None) -> dict[str, float]:
         sums: dict[str, Mean] = {}
+        metrics = ScoredMetrics()
         steps = None if steps is None else whole_number("steps", steps, 1)
 
         def add(values: Any, index: int, size: int) -> None:
+            values = {"": values} if is_collection(values) else values
             if not isinstance(values, Mapping):
                 raise UsageError(
                     f"score must return a dict such as {{'loss': loss}}, but returned a {type(values).__name__}."
                 )
             for name, value in flatten(values):
-                sums[name] = sums.get(name, Mean()) + _as_mean(name, value, size)
+                if is_metric(value):
+                    metrics.note(name, value)
+                else:
+                    sums[name] = sums.get(name, Mean()) + _as_mean(name, value, size)
 
-        self._visit(model, loader, score, add, steps=steps)
-        cells = {name: Sum(_scalar(mean.total), _scalar(mean.count), True) for name, mean in sums.items()}
-        resolve([cells])
-        pooled = reduce_by_name(self._group.exchange(cells, "evaluate"))
-        return {name: float(value_of(cell)) for name, cell in pooled.items()}
+        with contextlib.closing(metrics):
+            self._visit(model, loader, score, add, steps=steps, on_stand_in=metrics.unchanged)
+            cells = {name: Sum(_scalar(mean.total), _scalar(mean.count), True) for name, mean in sums.items()}
+            resolve([cells])
+            ranks = self._group.exchange((cells, metrics.names), "evaluate")
+            computed = metrics.compute(self._group, [names for _, names in ranks])
+        pooled = reduce_by_name([own for own, _ in ranks])
+        return {name: float(value_of(cell)) for name, cell in pooled.items()} | computed
 
     def outputs(self, model: Any, loader: Any, fn: Callable[[Any, Any], Any]) -> Any:
         pieces: dict[int, Any] = {}
@@ -98,6 +108,7 @@ class Evaluator:
         *,
         steps: int | None = None,
         ordered: bool = False,
+        on_stand_in: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         if not callable(fn):
             raise ArgumentTypeError(
@@ -127,7 +138,8 @@ class Evaluator:
         ):
             for index, (batch, size, _) in enumerate(itertools.islice(feed, steps)):
                 if batch is not None:
-                    output = fn(model, batch if device is None else to_device(batch, torch.device(device)))
+                    with contextlib.nullcontext() if size else on_stand_in():
+                        output = fn(model, batch if device is None else to_device(batch, torch.device(device)))
                     if size:
                         add(output, index, size)
         for layer in sharded:

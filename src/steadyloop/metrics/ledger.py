@@ -14,6 +14,7 @@ import torch
 from steadyloop.errors import UnstorableError, UsageError
 from steadyloop.metrics.mean import Mean
 from steadyloop.metrics.media import Media
+from steadyloop.metrics.torch_metrics import HOW_TO_LOG, is_metric
 
 RESERVED = ("step", "epoch", "time")
 MAX_NESTING = 16
@@ -84,6 +85,10 @@ def capture(name: str, value: Any) -> Any:
         value = value.item()
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if is_metric(value):
+        raise UnstorableError(
+            f"Cannot log {name!r}: it is a metric ({type(value).__name__}), not a value. {HOW_TO_LOG}"
+        )
     found = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.40}"
     raise UnstorableError(
         f"Cannot log {name!r}: it is a {type(value).__name__} {found}. Log a real number, a one-element tensor, "

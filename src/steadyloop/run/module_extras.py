@@ -1,4 +1,4 @@
-"""Save and restore what a module's state dict leaves out: modes, frozen parameters and non-persistent buffers."""
+"""Save and restore what a module's state dict leaves out: modes, frozen parameters, non-persistent buffers, metrics."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from steadyloop.checkpoint.modules import module_state, plain_parameters, set_buffer
 from steadyloop.distributed.wrappers import plain_modules
+from steadyloop.metrics.torch_metrics import metric_states
 
 
 def plain_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -26,6 +27,7 @@ def module_extras(module: nn.Module) -> dict[str, Any]:
         "evaluating": [name for name, layer in plain_modules(module) if not layer.training],
         "frozen": [key for key, parameter in plain_parameters(module) if not parameter.requires_grad],
         "buffers": {key: buffer.detach() for key, buffer in plain_buffers(module).items() if key not in persistent},
+        "metrics": metric_states(module),
     }
 
 

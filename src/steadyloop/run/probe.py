@@ -78,7 +78,7 @@ class ProbedLoops(Loops):
         _tell(self._root, {"event": event, **where, **details})
 
     def _tracked(self) -> dict[str, str]:
-        states = self._parts.registry.states(self._parts.group.rank)
+        states = self._parts.registry.states(self._parts.group.rank) | self._parts.registry.metric_states()
         return {path: digest for name, state in states.items() for path, digest in checksums(state, name).items()}
 
     def _look(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from steadyloop.data.cycle import Cycle
 from steadyloop.distributed.group import Group
 from steadyloop.errors import CheckpointError, ResumeError, UsageError
 from steadyloop.folder.shelf import SavedCheckpoint
+from steadyloop.metrics.torch_metrics import metric_states, restore_metrics
 from steadyloop.optim.ema import EMA
 from steadyloop.optim.stepper import Stepper
 from steadyloop.randomness import GENERATORS, derive
@@ -33,6 +34,7 @@ from steadyloop.run.gradients import StepWatcher, capture_gradients, restore_gra
 from steadyloop.run.module_extras import module_extras, plain_buffers, restore_buffers, restore_flags
 from steadyloop.run.settings import adopt_edits, override, rerun_schedules, settings_of
 
+_METRICS = "@metrics"
 _REMEDY = "Restore the script as it was, use another folder, or pass fresh=True to move this run aside."
 
 
@@ -111,6 +113,13 @@ class Registry:
     def _optimizers(self) -> dict[str, Optimizer]:
         return {label: x for label, x in self._members.items() if isinstance(x, Optimizer)}
 
+    def modules(self) -> dict[str, torch.nn.Module]:
+        return {name: module for name, value in self.objects.items() if (module := module_of(value)) is not None}
+
+    def metric_states(self) -> dict[str, Any]:
+        """What this rank's torchmetrics objects have accumulated, under a label for each module that has some."""
+        return {name + _METRICS: states for name, x in self.modules().items() if (states := metric_states(x))}
+
     def note_settings(self) -> None:
         """Record how the newly tracked objects were set up. Not done by `track`: a scheduler may still follow."""
         for name, value in self._members.items():
@@ -150,17 +159,19 @@ class Registry:
         """Copies of what the lines of an epoch commonly read, and what is cheap to keep for each of its stretches."""
         states = {name: state_of(x) for name, x in self._members.items() if _is_small(x)}
         states |= {name: settings_of(x) for name, x in self._optimizers().items()}
-        return dict(copy_value(states, "tracked"))
+        return dict(copy_value(states | self.metric_states(), "tracked"))
 
     def restore_small_states(self, states: Mapping[str, Any]) -> None:
         for name, state in copy_value(states, "tracked").items():
-            value = self._members.get(name)
+            value = self._members.get(name.removesuffix(_METRICS))
             with contextlib.suppress(CheckpointError, ResumeError):  # The place reports what does not fit.
                 if isinstance(value, Optimizer):
                     for group, saved in zip(value.param_groups, state["state"]["param_groups"], strict=False):
                         group.update(saved)
                 elif _is_small(value):
                     load_state(value, state)
+                elif name.endswith(_METRICS) and (module := module_of(value)) is not None:
+                    restore_metrics(module, state)
 
     def unowned_parameters(self) -> list[str]:
         """The optimizers that train a tensor which no tracked object would save."""
@@ -178,11 +189,10 @@ class Registry:
                 "the trained weights. In that block use run.evaluate, run.predict or a plain loop, not the run's loops."
             )
         self.note_settings()
-        modules = {name: module for name, value in self.objects.items() if (module := module_of(value)) is not None}
         return {
             "optimizers": {name: type(x).__name__ for name, x in self._optimizers().items()},
             "settings": {name: settings for name, settings in self._settings.items() if settings is not None},
-            "modules": {name: module_extras(module) for name, module in modules.items()},
+            "modules": {name: module_extras(module) for name, module in self.modules().items()},
             "generators": self._generators,
             "rebuilt": {name: at for name, at in self._epochs.items() if at and at[1] >= epochs_done[at[0]] - 1},
         }

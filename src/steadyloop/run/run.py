@@ -24,6 +24,7 @@ from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import ArgumentTypeError, UsageError, whole_number
 from steadyloop.folder import redirect
 from steadyloop.metrics.evaluation import Evaluator, Score
+from steadyloop.metrics.torch_metrics import HOW_TO_LOG, is_metric
 from steadyloop.run.best import weigh
 from steadyloop.run.iterable import LoopIterable, SizedLoopIterable, loop_iterable
 from steadyloop.run.parts import Parts
@@ -275,7 +276,10 @@ class Run:
             return
         for given in (named,) if values is None else (values, named):
             if type(given) is not dict and not isinstance(given, Mapping):
-                raise UsageError(f"log takes names and values, as in run.log(loss=loss), not a {type(given).__name__}.")
+                raise UsageError(
+                    f"log takes names and values, as in run.log(loss=loss), not a {type(given).__name__}."
+                    + (f" {HOW_TO_LOG}" if is_metric(given) else "")
+                )
             if parts.weight.value:  # What a rank finds on a stand-in batch does not count.
                 parts.ledger.add(given)
             if parts.watch.name in parts.ledger.open or not parts.weight.value:

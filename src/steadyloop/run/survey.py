@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from steadyloop.checkpoint.modules import module_of
 from steadyloop.checkpoint.objects import Bundle, members_of, state_of
 from steadyloop.data.cycle import Cycle
+from steadyloop.metrics.torch_metrics import is_metric, metric_states
 from steadyloop.optim.stepper import Stepper
 from steadyloop.randomness import GENERATORS
 from steadyloop.run.checksums import checksum
@@ -119,6 +120,8 @@ def _kind_of(value: Any) -> str | None:
         return "generator"
     if issubclass(kind, (torch.Tensor, np.ndarray)):
         return "tensor"
+    if is_metric(value):
+        return "metric"
     if issubclass(kind, (Stepper, Bundle)) or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
         return None
     if re.search("EMA|Ema(?![a-z])|MovingAverage|AveragedModel", kind.__name__):
@@ -136,7 +139,7 @@ def _state(value: Any, known: set[int]) -> Any:
         return state_of(value)
     tensors = [x for x in _contents(value) if isinstance(x, torch.Tensor) and id(x) not in known]
     known.update(map(id, _contents(value)))
-    return tensors or None
+    return metric_states(value) if is_metric(value) else tensors or None
 
 
 def _seed_of(generator: Any) -> int | None:
