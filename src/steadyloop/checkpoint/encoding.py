@@ -7,6 +7,7 @@ import datetime
 import math
 import reprlib
 import struct
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -173,6 +174,9 @@ class _Encoder:
             return {"$": name, **self._moment(value)}
         if kind is np.ndarray or isinstance(value, np.generic | np.dtype):
             return self._numpy(value)
+        if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):
+            # Hydra's `instantiate` hands its own lists to optimizers and schedulers, which keep them.
+            return self.node(omegaconf.OmegaConf.to_container(value, resolve=True))
         return self._instance(value, kind)
 
     def _moment(self, value: Any) -> dict[str, Any]:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ def _leaves(value: Any, path: str, depth: int, sampled: bool) -> Iterator[tuple[
             yield from _leaves(item, f"{path}.{label}", depth + 1, sampled)
     elif isinstance(value, (set, frozenset)):
         yield path, _crc(repr(sorted(map(checksum, value))).encode())
-    elif isinstance(value, (list, tuple, deque)):
+    elif isinstance(value, Sequence) and not isinstance(value, range):
         if len(value) > _SPELT_OUT and all(type(item) in (int, float) for item in value):
             yield path, _crc(repr(list(value)).encode())
         else:
