@@ -27,7 +27,9 @@ class Untracked(NamedTuple):
 
     @property
     def advice(self) -> str:
-        return f"The {self} changes during training but is not tracked. Pass it to run.track."
+        # Tracking follows one object, and a prefetched batch or a hidden state is a new one at each step.
+        rebound = ", or keep it in run.state if the loop assigns a new one" if self.kind == "tensor" else ""
+        return f"The {self} changes during training but is not tracked. Pass it to run.track{rebound}."
 
 
 def _objects(event: Event) -> Iterator[tuple[Untracked, Event]]:
@@ -147,8 +149,16 @@ def of_chance(first: Trace, second: Trace, divergence: Divergence) -> list[str]:
         causes.append(f"Only the history differs. If {divergence.name!r} is a timing, log it under 'perf/'.")
     if causes:
         return causes
+    if divergence.step == 0:
+        return [
+            f"{divergence.name} differs before the first step. The Run seeds the global generators only as its block "
+            "begins, so build the model inside that block. Else look for an unseeded generator in the set-up."
+        ]
     if _batch_differs(pairs):
-        return ["The batch itself differs. Look in the data for an unseeded generator, or an unsorted file listing."]
+        return [
+            "The batch itself differs. Look in the data for an unseeded generator, an unsorted file listing, or a "
+            "random split that is made before the Run's block has seeded it."
+        ]
     if any(event["device"] != "cpu" for event in first.runs.values()):
         return ["GPU kernels may vary from call to call. Pass deterministic=True to Run, if it lacks that."]
     return ["Look for an unseeded generator, a use of the clock, threads, or a file that the script itself changes."]
