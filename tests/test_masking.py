@@ -5,7 +5,7 @@ import pytest
 
 import steadyloop as sl
 from steadyloop.config import differences, plain_copy, snapshot
-from steadyloop.folder.provenance import code_patch
+from steadyloop.folder.code import code_patch
 from steadyloop.masking import MASK, mask_command
 
 SECRET = "Zq81mmP0aa7Kd02LLx93b"[::-1]  # Reversed, so that no patch of this file holds it.

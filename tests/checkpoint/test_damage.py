@@ -21,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.stored import save
 
-from steadyloop.checkpoint.store import Checkpoint
+from steadyloop.checkpoint.reading import Checkpoint
 from steadyloop.errors import CheckpointError, DamagedCheckpointError, FolderError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta|deprecated|invariant)")

@@ -15,7 +15,7 @@ from support.stored import assert_same, save
 from steadyloop import atomic
 from steadyloop.checkpoint import store
 from steadyloop.checkpoint.snapshot import Snapshotter
-from steadyloop.checkpoint.store import Checkpoint
+from steadyloop.checkpoint.reading import Checkpoint
 from steadyloop.errors import CheckpointError, UnstorableError
 
 PARTS = {"model": {"w": torch.arange(6.0), "b": torch.ones(2)}, "@run": {"step": 3}}
@@ -204,7 +204,7 @@ def test_what_was_read_does_not_depend_on_the_file(tmp_path):
 def test_a_checkpoint_is_verified_without_torch_or_numpy(tmp_path):
     save(tmp_path / "c", PARTS)
     code = (
-        "import sys; from steadyloop.checkpoint.store import Checkpoint;"
+        "import sys; from steadyloop.checkpoint.reading import Checkpoint;"
         "Checkpoint.open(sys.argv[1]).verify();"
         "print({'torch', 'numpy'} & set(sys.modules))"
     )

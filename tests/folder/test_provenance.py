@@ -7,8 +7,9 @@ import types
 import pytest
 import torch
 
-from steadyloop.folder import provenance
-from steadyloop.folder.provenance import code_patch, describe_start
+from steadyloop.folder import code
+from steadyloop.folder.code import code_patch
+from steadyloop.folder.provenance import describe_start
 
 
 def git(folder, *arguments, stdin=None):
@@ -113,8 +114,8 @@ def test_secrets_data_links_and_the_run_folder_stay_out(repo):
 
 
 def test_what_is_too_large_is_named_and_the_rest_still_applies(repo, monkeypatch):
-    monkeypatch.setattr(provenance, "MAX_PATCH_BYTES", 2000)
-    large = b"x\n" * provenance.MAX_FILE_BYTES
+    monkeypatch.setattr(code, "MAX_PATCH_BYTES", 2000)
+    large = b"x\n" * code.MAX_FILE_BYTES
     write(repo, {"old.py": large, "table.py": large, "a.py": b"a" * 1200, "b.py": b"b" * 1200, "train.py": b"2"})
     patch = code_patch()
     notes = patch.partition(b"diff --git")[0]
@@ -172,5 +173,5 @@ def test_trouble_with_git_never_stops_a_run(repo, tmp_path, monkeypatch, program
         (tmp_path / "git").write_text(f"#!/bin/sh\n{program}\n")
         (tmp_path / "git").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(provenance, "GIT_SECONDS", 0.1)
+    monkeypatch.setattr(code, "GIT_SECONDS", 0.1)
     assert (describe_start()["git"], code_patch()) == (None, b"")

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from steadyloop.checkpoint import store
+from steadyloop.checkpoint.reading import Checkpoint
 from steadyloop.checkpoint.snapshot import Snapshotter
 
 
@@ -22,7 +23,7 @@ def save(target, parts, meta=None, **options):
 
 def round_trip(value, target):
     save(target, {"part": value})
-    return store.Checkpoint.open(target).read("part")
+    return Checkpoint.open(target).read("part")
 
 
 def _bits(tensor):

@@ -14,10 +14,10 @@ from steadyloop.analysis.differences import Parting, StateDifference, first_part
 from steadyloop.analysis.listing import section
 from steadyloop.config import Difference, differences, is_allowed
 from steadyloop.errors import CheckpointError, DamagedCheckpointError, FolderError
+from steadyloop.folder.links import require_regular
 from steadyloop.folder.reading import RunView, read_run
-from steadyloop.folder.shelf import ENDING, SavedCheckpoint, Shelf
+from steadyloop.folder.shelf import REST, SavedCheckpoint, Shelf
 
-_REST = "@run"
 _PATCH_BYTES = 8 * 1024 * 1024
 
 
@@ -94,10 +94,10 @@ def _state_differences(a: SavedCheckpoint, b: SavedCheckpoint) -> Iterator[State
                 raise
             except CheckpointError as error:  # It holds a class of the user's, which is not imported here.
                 yield StateDifference(name, f"the checksums differ, and it cannot be opened: {error}")
-    a, b = (SavedCheckpoint.open(x.path / ENDING) if (x.path / ENDING).is_dir() else x for x in (a, b))
-    if a.resumable and b.resumable and a.files.digest(_REST) != b.files.digest(_REST):
+    a, b = (saved.ending() or saved for saved in (a, b))
+    if a.resumable and b.resumable and a.files.digest(REST) != b.files.digest(REST):
         try:
-            yield from tensor_differences(*({"run.state": x.read(_REST)["state"]["values"]} for x in (a, b)))
+            yield from tensor_differences(*({"run.state": x.read_rest()["state"]["values"]} for x in (a, b)))
         except DamagedCheckpointError:
             raise
         except CheckpointError as error:
@@ -149,7 +149,7 @@ def _patch(folder: Path, start: dict[str, Any]) -> str | None:
     name = start.get("patch")
     if not isinstance(name, str) or not re.fullmatch(r"code(-[0-9]{1,9})?\.patch", name):
         return None
-    path = folder / name
+    path = require_regular(folder / name)
     try:
         if not path.is_file():
             return f"{name}, which is missing"

@@ -156,8 +156,15 @@ def _walk(a: Any, b: Any, keys: tuple[Any, ...]) -> Iterator[StateDifference]:
 def _compare_tensors(a: torch.Tensor, b: torch.Tensor) -> tuple[str, float | None] | None:
     import torch
 
+    from steadyloop.checkpoint.blocks import is_vast
+    from steadyloop.checkpoint.snapshot import Snapshotter
+
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"{a.dtype} {list(a.shape)} in A, {b.dtype} {list(b.shape)} in B".replace("torch.", ""), None
+    if is_vast(a) or is_vast(b):
+        snapshot = Snapshotter().take({"a": a, "b": b})
+        same = snapshot.digest("a") == snapshot.digest("b")
+        return None if same else ("the stored values differ, and are too many to compare when written out", None)
     if a.is_quantized:
         a, b = a.dequantize(), b.dequantize()
     if not a.numel():

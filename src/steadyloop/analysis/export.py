@@ -124,7 +124,13 @@ def _choose(saved: SavedCheckpoint, name: str | None, ema: bool) -> tuple[str, M
 
 
 def _modules_in(value: Any, name: str, levels: int) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    from steadyloop.checkpoint.modules import check_state_dict
+
     if isinstance(value, Mapping) and hasattr(value, "_metadata"):  # Only a module's state dict has that.
+        try:
+            check_state_dict(value)
+        except CheckpointError as error:
+            raise CheckpointError(f"Cannot export {name!r}: {error}. Use another checkpoint.") from error
         yield name, value
     elif isinstance(value, Mapping) and levels:
         for key, item in value.items():
@@ -162,13 +168,13 @@ def _frozen(run: RunView, name: str, state: Mapping[str, Any]) -> list[str]:
     for saved in reversed(run.checkpoints):
         if saved.resumable:
             with contextlib.suppress(CheckpointError):
-                return list(saved.read("@run")["extras"]["modules"].get(name, {}).get("frozen", ()))
+                return list(saved.read_rest()["extras"]["modules"].get(name, {}).get("frozen", ()))
     return []
 
 
 def _from_base(path: Path, missing: list[str], name: str) -> dict[str, Any]:
+    from steadyloop.checkpoint.foreign import under_names
     from steadyloop.checkpoint.weights import read_weights
-    from steadyloop.folder.loading import under_names
 
     if not missing:
         raise UsageError(f"{name!r} was saved whole, so nothing is needed from {path}. Leave out --base (base=).")
@@ -186,11 +192,17 @@ def _save_safetensors(state: Mapping[str, Any], path: Path) -> None:
     import safetensors.torch
     import torch
 
+    from steadyloop.checkpoint.blocks import is_vast
+
     tensors, seen = {}, set()
     for key, value in state.items():
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_quantized:
             raise UsageError(
                 f"{key!r} is not a dense tensor, and safetensors holds nothing else. Export to a .pt file."
+            )
+        if is_vast(value):
+            raise UsageError(
+                f"{key!r} is expanded to {value.nbytes:,} bytes, and would be written in full. Export to a .pt file."
             )
         # The format has no ties, and load_state_dict wants every name, so a tied weight is written under each.
         tensor = value.detach().contiguous()

@@ -10,7 +10,7 @@ from steadyloop.errors import CheckpointError, FolderError
 from steadyloop.folder import history
 from steadyloop.folder.media import media_path
 from steadyloop.folder.reading import read_run
-from steadyloop.folder.shelf import ENDING, SavedCheckpoint, Shelf
+from steadyloop.folder.shelf import SavedCheckpoint, Shelf
 
 
 @dataclass
@@ -30,15 +30,15 @@ def check_run(folder: str | os.PathLike[str]) -> Integrity:
     run, result = read_run(folder), Integrity()
 
     def note(path: Path, error: Exception) -> None:
-        if path.exists():
+        if os.path.lexists(path):
             result.problems.append(str(error))
 
     # Listed before the history is read, so that a live run's checkpoints count on no row that comes later.
     for saved in Shelf(run.folder).newest_first(note):
         try:
             saved.files.verify()
-            if (saved.path / ENDING).exists():
-                SavedCheckpoint.open(saved.path / ENDING).files.verify()
+            if (ending := saved.ending()) is not None:
+                ending.files.verify()
         except CheckpointError as error:
             note(saved.path, error)
         else:
@@ -63,7 +63,7 @@ def _check_history(folder: Path, result: Integrity, newest: SavedCheckpoint | No
                 missing, first = missing + 1, first or path
     if missing:
         result.problems.append(f"Logged files are missing: {missing}, the first being {first}. Restore them.")
-    if newest is not None and (expected := (newest.meta.get("history") or {}).get("rows", 0)) > result.rows:
+    if newest is not None and (expected := newest.meta["history"]["rows"]) > result.rows:
         result.problems.append(
             f"{folder / history.NAME} has {result.rows} rows, but had {expected} at step {newest.step}. "
             "Restore it from a copy."

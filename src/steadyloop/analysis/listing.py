@@ -14,6 +14,7 @@ from typing import Any
 from steadyloop.config import MAX_DEPTH
 from steadyloop.errors import FolderError, SteadyloopError, whole_number
 from steadyloop.folder import history, record
+from steadyloop.folder.links import require_regular
 from steadyloop.folder.reading import read_run
 from steadyloop.folder.shelf import SavedCheckpoint, Shelf
 
@@ -132,7 +133,7 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
 
 def _tail(path: Path) -> list[dict[str, Any]]:
     try:
-        if not path.is_file():
+        if not require_regular(path).exists():
             return []
         with path.open("rb") as file:
             offset = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))

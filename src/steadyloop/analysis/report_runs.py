@@ -89,9 +89,9 @@ def timeline(summary: Summary) -> tuple[dict[str, Any], list[str]]:
         except SteadyloopError as error:
             notes.append(str(error))
     newest = next((saved for saved in checkpoints if saved.resumable), None)
-    if newest is not None and (newest.path / ENDING).exists():
+    if newest is not None:
         try:
-            newest = SavedCheckpoint.open(newest.path / ENDING)
+            newest = newest.ending() or newest
         except SteadyloopError as error:
             note(newest.path / ENDING, error)
     restarts = [(_amount(start.get("step")), _amount(start.get("lost_seconds"))) for start in starts[1:]]

@@ -40,6 +40,14 @@ class SpanBudget:
         return True
 
 
+def is_vast(value: object) -> bool:
+    """Whether this is an expanded or sparse tensor that would take far more memory than it has, if written out."""
+    if not isinstance(value, torch.Tensor) or (dense := value.numel() * value.itemsize) <= SPAN_ALLOWANCE:
+        return False
+    held = math.prod(collapsed_shape(value.shape, value.stride())) if value.layout == torch.strided else value._nnz()
+    return dense > SPAN_FACTOR * held * value.itemsize
+
+
 def dense_strides(shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> list[int]:
     """Strides without gaps or overlap that keep the dimensions' order in memory."""
     result, step = [abs(s) for s in strides], unit

@@ -117,6 +117,8 @@ class _Decoder:
 
     def _with_attributes(self, instance: Any, node: Any, depth: int) -> Any:
         if attributes := self._pairs(node["attributes"], depth):
+            if isinstance(instance, dict) and any(hasattr(dict, name) for name in attributes):
+                raise ValueError("an attribute of a dict hides one of its methods")
             object.__getattribute__(instance, "__dict__").update(attributes)
         return instance
 
@@ -216,6 +218,8 @@ class _Decoder:
             dtype = blocks.rebuild_dtype(layout["dtype"])
             if dtype.subdtype:
                 raise ValueError(f"the dtype of {key!r} has a shape")
+            if 0 in shape and dtype.itemsize > blocks.EXPAND_LIMIT:  # Even an empty array is given room for one item.
+                raise ValueError(f"the items of {key!r} are far larger than its data")
             self._admit(key, shape, strides, math.prod(shape) * dtype.itemsize)
             array = self._fetch(key, shape, dtype)
             if self._mode == "copy" or (self._mode != "view" and list(array.strides) != strides):

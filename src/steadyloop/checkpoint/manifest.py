@@ -9,12 +9,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from steadyloop.checkpoint.outline import is_count
 from steadyloop.errors import DamagedCheckpointError, FolderError, UnstorableError
 
 FORMAT = 1
 NAME = "manifest.json"
 MAX_BYTES = 64 << 20
 JSON, TENSORS = ".json", ".safetensors"
+SHA256 = re.compile("[0-9a-f]{64}")
 
 _RESERVED = re.compile(r"manifest|con|prn|aux|nul|(com|lpt)\d")  # All but the first are Windows devices.
 
@@ -97,9 +99,8 @@ def _is_entry(stem: str, entry: Any) -> bool:
         return False
     return all(
         isinstance(file, dict)
-        and type(file.get("size")) is int
-        and file["size"] >= 0
+        and is_count(file.get("size"))
         and isinstance(file.get("sha256"), str)
-        and re.fullmatch("[0-9a-f]{64}", file["sha256"])
+        and SHA256.fullmatch(file["sha256"])
         for file in files.values()
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,22 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from steadyloop.checkpoint.blocks import is_vast
+from steadyloop.checkpoint.outline import Each, check, is_count
 from steadyloop.distributed.wrappers import plain_key, plain_modules, unwrap, wrapped_child, wrapped_key
 from steadyloop.errors import CheckpointError, UsageError
+
+# A state dict's `_metadata`. `EMA.state_dict` adds an entry of its own.
+_VERSIONS = Each(str, {"ema?": {"updates": is_count, "shared": [str]}})
+
+
+@contextmanager
+def fitting(what: str) -> Iterator[None]:
+    """Turn what is raised over a state of the wrong kind into an error that goes on from "Cannot load 'name':"."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise CheckpointError(f"it does not fit {what} ({error})") from error
 
 
 @dataclass(frozen=True)
@@ -54,12 +69,23 @@ def module_state(model: nn.Module) -> dict[str, Any]:
 
 
 def _rename(state: Mapping[str, Any], model: nn.Module, rename: Callable[[nn.Module, str], str]) -> Any:
-    if not any(map(wrapped_child, model.modules())):
-        return state
-    renamed = OrderedDict((rename(model, key), value) for key, value in state.items())
+    return renamed(state, lambda key: rename(model, key)) if any(map(wrapped_child, model.modules())) else state
+
+
+def renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    """A state dict under other keys, with its modules' versions."""
+    result = OrderedDict((rename(key), value) for key, value in state.items())
     if (versions := getattr(state, "_metadata", None)) is not None:
-        vars(renamed)["_metadata"] = OrderedDict((rename(model, key), entry) for key, entry in versions.items())
-    return renamed
+        vars(result)["_metadata"] = OrderedDict((rename(key), entry) for key, entry in versions.items())
+    return result
+
+
+def check_state_dict(state: Any) -> None:
+    """Raise unless a value from a file has the outline of a module's state dict."""
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise CheckpointError(f"it is a {type(state).__name__}, not a module's state dict")
+    with fitting("a module"):
+        check(getattr(state, "_metadata", {}), _VERSIONS, "_metadata")
 
 
 def compare(model: nn.Module, state: Mapping[str, Any]) -> Mismatch:
@@ -73,7 +99,12 @@ def compare(model: nn.Module, state: Mapping[str, Any]) -> Mismatch:
         and not is_lazy(live[key])
         and value.shape != live[key].shape
     }
-    return Mismatch([key for key in live if key not in state], [key for key in state if key not in live], reshaped)
+    missing = [key for key in live if key not in state]
+    if missing:  # Hugging Face and safetensors save a tied weight under only one of its names.
+        parameters = dict(plain_parameters(model))
+        given = {id(parameter) for key, parameter in parameters.items() if key in state and key not in reshaped}
+        missing = [key for key in missing if id(parameters.get(key)) not in given]
+    return Mismatch(missing, [key for key in state if key not in live], reshaped)
 
 
 def require_fit(
@@ -83,8 +114,10 @@ def require_fit(
 
     Some modules create or resize a buffer while they run. Such placeholders fit anything, and are returned.
     """
+    check_state_dict(state)
     found, optional = compare(model, state), set(optional)
-    elastic = {key: slot for key in (*found.unexpected, *found.reshaped) if (slot := _elastic_buffer(model, key))}
+    odd = [key for key in (*found.unexpected, *found.reshaped) if not is_vast(state[key])]
+    elastic = {key: slot for key in odd if (slot := _elastic_buffer(model, key))}
     mismatch = Mismatch(
         [key for key in found.missing if key not in optional],
         [key for key in found.unexpected if key not in elastic],
@@ -100,7 +133,8 @@ def load_module(model: nn.Module, state: Mapping[str, Any], optional: Collection
     model = unwrap(model)
     for key, (owner, name) in require_fit(model, state, optional).items():
         set_buffer(owner, name, state[key], _device_of(model))
-    model.load_state_dict(_rename(state, model, wrapped_key), strict=False)
+    with fitting(f"this {type(model).__name__}"):
+        model.load_state_dict(_rename(state, model, wrapped_key), strict=False)
 
 
 def _elastic_buffer(model: nn.Module, key: str) -> tuple[nn.Module, str] | None:
@@ -117,6 +151,7 @@ def _device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
+@fitting("the model's buffers")
 def set_buffer(owner: nn.Module, name: str, value: torch.Tensor, device: torch.device) -> None:
     """Give a buffer a value: in place where it fits, else as a new tensor, on `device` if it was None."""
     live = getattr(owner, name, None)

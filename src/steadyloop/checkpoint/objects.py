@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from steadyloop.checkpoint.modules import load_module, module_state
+from steadyloop.checkpoint.blocks import is_vast
+from steadyloop.checkpoint.modules import fitting, load_module, module_state
 from steadyloop.checkpoint.shards import Layout, layout_like
 from steadyloop.errors import CheckpointError, UsageError
-from steadyloop.randomness import GENERATORS, generator_state, set_generator_state
+from steadyloop.randomness import GENERATORS, generator_state, set_generator_state, set_state
 
 
 class Bundle(ABC):
@@ -86,10 +87,24 @@ def layout_of(value: Any) -> Layout:
 
 def load_state(value: Any, state: Any) -> None:
     """Put a state back. A CheckpointError's message goes on from "Cannot load 'name':"."""
-    try:
+    with fitting(f"this {type(value).__name__}"):
         _load(value, state)
-    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
-        raise CheckpointError(f"it does not fit this {type(value).__name__} ({error})") from error
+
+
+def load_random_state(state: Mapping[str, Any]) -> None:
+    """`load_state` for the global generators."""
+    with fitting("the random generators"):
+        _check_position(state["numpy"])
+        set_state(state)
+
+
+def _check_position(state: Any) -> None:
+    """NumPy takes any position in a generator's buffer on trust, and would crash at the next draw."""
+    kind = state.get("bit_generator") if isinstance(state, dict) else None
+    if kind == "MT19937" and not 0 <= state["state"]["pos"] <= 624:
+        raise ValueError("its position lies outside its key")
+    if kind == "Philox" and state["buffer_pos"] < 0:
+        raise ValueError("its position lies outside its buffer")
 
 
 def _load(value: Any, state: Any) -> None:
@@ -104,12 +119,16 @@ def _load(value: Any, state: Any) -> None:
     elif isinstance(value, np.ndarray):
         value[...] = state
     elif isinstance(value, GENERATORS):
+        _check_position(state)
         set_generator_state(value, state)
     else:
         value.load_state_dict(state)
 
 
 def _load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    entries = [entry for entry in state.get("state", {}).values() if isinstance(entry, Mapping)]
+    if any(is_vast(x) and x.layout == torch.strided for entry in entries for x in entry.values()):
+        raise ValueError("it holds a tensor that is expanded far beyond its data")
     optimizer.load_state_dict(dict(state))
     # torch casts each state tensor to its parameter's dtype, which rounds NAdam's products and the fp32
     # moments of a bf16 model, and turns counts into floats. Put those back as they were.

@@ -7,11 +7,16 @@ that torch.distributed.checkpoint uses.
 from __future__ import annotations
 
 import copy
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from steadyloop.checkpoint.blocks import SPAN_ALLOWANCE
+from steadyloop.checkpoint.decoding import MAX_DEPTH
+from steadyloop.checkpoint.outline import check, is_count
 from steadyloop.distributed.parallel import is_sharded
 from steadyloop.errors import DamagedCheckpointError
 
@@ -19,6 +24,10 @@ PIECE = "@piece"
 Path = tuple[Any, ...]
 # Gives the live tensor whose sharding the saved tensor at a path must get.
 Layout = Callable[[Path], Any]
+
+
+class MalformedPiecesError(DamagedCheckpointError):
+    """Its message does not say yet which checkpoint it is about."""
 
 
 def _is_piece(value: Any) -> bool:
@@ -38,7 +47,7 @@ def _map(value: Any, change: Callable[[Any, Path], Any], path: Path = ()) -> Any
     """Apply `change` to each tensor and piece. Only the containers above a changed one are copied."""
     if isinstance(value, torch.Tensor) or _is_piece(value):
         return change(value, path)
-    if not (isinstance(value, (dict, list)) or type(value) is tuple) or len(path) > 64:
+    if not (isinstance(value, (dict, list)) or type(value) is tuple) or len(path) > MAX_DEPTH:
         return value
     items = value.items() if isinstance(value, dict) else enumerate(value)
     changed = {key: new for key, item in items if (new := _map(item, change, (*path, key))) is not item}
@@ -68,35 +77,66 @@ def to_pieces(state: Any) -> Any:
     return _map(state, piece)
 
 
-def from_pieces(state: Any, others: Iterable[Any] = (), layout: Layout = lambda path: None) -> Any:
+def from_pieces(
+    state: Any, others: Iterable[Any] = (), layout: Layout = lambda path: None, stored_bytes: int = 0
+) -> Any:
     """A saved state with each tensor sharded as `layout` asks, or else whole.
 
     `others` are the other ranks' saved states. They are read one at a time, and only while something is lacking.
+    `stored_bytes` is the size of them all, which bounds the whole tensors that the pieces can make up.
     """
     lacking: dict[Path, _Region] = {}
+    wholes: dict[tuple[int, ...], _Region] = {}  # Tied tensors stay one.
+    room = stored_bytes + SPAN_ALLOWANCE
 
     def begin(saved: Any, path: Path) -> Any:
+        nonlocal room
         like = layout(path)
-        shape = list(saved["shape"] if _is_piece(saved) else saved.shape)
+        shape = list(_checked(saved, path)["shape"] if _is_piece(saved) else saved.shape)
         like = like if is_sharded(like) and list(like.shape) == shape else None
         if is_sharded(saved) or (like is None and not _is_piece(saved)):
             return saved
-        region = lacking[path] = _Region(local(saved).dtype, shape, like)
+        data = local(saved)
+        if like is not None:
+            region = _Region(data.dtype, shape, like)
+        elif (identity := (id(data), *shape)) in wholes:
+            region = wholes[identity]
+        elif (room := room - math.prod(max(n, 1) for n in shape) * data.itemsize) < 0:
+            raise MalformedPiecesError(f"the saved pieces of {path} claim a tensor far larger than their files")
+        else:
+            region = wholes[identity] = _Region(data.dtype, shape, None)
+        lacking[path] = region
         region.fill(saved if _is_piece(saved) else {PIECE: saved, "offsets": [0] * len(shape)})
         return region.result
 
     def add(saved: Any, path: Path) -> Any:
         if _is_piece(saved) and path in lacking:
+            whole = lacking[path].result
+            if (list(_checked(saved, path)["shape"]), saved[PIECE].dtype) != (list(whole.shape), whole.dtype):
+                raise MalformedPiecesError(f"the saved pieces of {path} disagree on its shape or dtype")
             lacking[path].fill(saved)
         return saved
 
     result = _map(state, begin)
     remaining: Iterator[Any] = iter(others)
-    while unfilled := [path for path, region in lacking.items() if region.empty]:
+    while unfilled := [path for path, region in lacking.items() if not region.is_full]:
         if (other := next(remaining, None)) is None:
-            raise DamagedCheckpointError(f"The saved pieces of {unfilled[0]} do not make up the whole tensor.")
+            raise MalformedPiecesError(f"the saved pieces of {unfilled[0]} do not make up the whole tensor")
         _map(other, add)
     return result
+
+
+def _checked(piece: dict[str, Any], path: Path) -> dict[str, Any]:
+    try:
+        check(piece, {PIECE: torch.Tensor, "offsets": [is_count], "shape": [is_count]}, "a piece")
+    except ValueError as error:
+        raise MalformedPiecesError(f"the saved pieces of {path} are malformed ({error})") from None
+    data, offsets, shape = piece[PIECE], piece["offsets"], piece["shape"]
+    if data.layout != torch.strided or data.is_quantized or not data.ndim == len(offsets) == len(shape):
+        raise MalformedPiecesError(f"the saved pieces of {path} are not those of a dense tensor of its shape")
+    if data.numel() and any(start + n > size for start, n, size in zip(offsets, data.shape, shape, strict=True)):
+        raise MalformedPiecesError(f"the saved pieces of {path} reach beyond the tensor")
+    return piece
 
 
 class _Region:
@@ -110,7 +150,14 @@ class _Region:
         else:
             self.result = torch.empty_like(like, dtype=dtype, requires_grad=False)
             self._data, self._offsets = local(self.result), _offsets(like)
-        self.empty = self._data.numel()
+        self._empty = self._data.numel()
+        self._spans: list[set[tuple[int, int]]] = [set() for _ in shape]
+
+    @property
+    def is_full(self) -> bool:
+        # Pieces lie on a grid. Any that overlap could add up to the size and still leave a gap.
+        pairs = (pair for spans in self._spans for pair in itertools.pairwise(sorted(spans)))
+        return self._empty == 0 and all(one[1] <= other[0] for one, other in pairs)
 
     def fill(self, piece: dict[str, Any]) -> None:
         source, target, corner = piece[PIECE], self._data, tuple(piece["offsets"])
@@ -121,9 +168,10 @@ class _Region:
             start, end = max(theirs, ours), min(theirs + source.shape[dim], ours + target.shape[dim])
             if start >= end:
                 return
+            self._spans[dim].add((start, end))
             source, target = (
                 source.narrow(dim, start - theirs, end - start),
                 target.narrow(dim, start - ours, end - start),
             )
-        target.copy_(source)
-        self.empty -= target.numel()
+        target.copy_(source.detach())
+        self._empty -= target.numel()

@@ -1,24 +1,20 @@
-"""Write, commit, read and remove checkpoint folders, so that whatever looks like one is whole.
-
-Importing this needs neither torch nor NumPy, and nor does opening or verifying a checkpoint.
-"""
+"""Write, commit and remove checkpoint folders, so that whatever looks like one is whole."""
 
 from __future__ import annotations
 
 import errno
-import hashlib
 import os
 import shutil
-import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 from steadyloop.atomic import sync_directory
 from steadyloop.checkpoint import manifest
 from steadyloop.checkpoint.manifest import JSON, TENSORS, file_stem
-from steadyloop.errors import CheckpointError, DamagedCheckpointError
+from steadyloop.checkpoint.reading import Checkpoint
+from steadyloop.errors import CheckpointError
 
 if TYPE_CHECKING:
     from steadyloop.checkpoint.snapshot import Snapshot
@@ -158,103 +154,3 @@ def sweep(parent: Path) -> None:
     for leftover in list(parent.glob(".*.tmp")):
         with suppress(OSError):
             _remove(leftover)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    """Name the file in every error, and tell damage from trouble that leaves the file intact."""
-    try:
-        yield
-    except (DamagedCheckpointError, FileNotFoundError, NotADirectoryError) as error:
-        reason = "it is missing" if isinstance(error, OSError) else error
-        raise DamagedCheckpointError(
-            f"{path} is damaged: {reason}. Restore it from a backup, or use another checkpoint."
-        ) from error
-    except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {path}: {error}") from error
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot read {path}: {error.strerror or error}. Check its permissions and the disk."
-        ) from error
-
-
-def _open(path: Path) -> BinaryIO:
-    if not stat.S_ISREG(path.lstat().st_mode):  # A link leads outside the folder, and a pipe would hang.
-        raise DamagedCheckpointError("it is not a regular file")
-    return path.open("rb")
-
-
-class Checkpoint:
-    """A committed checkpoint. Get one from `Checkpoint.open` or `commit`."""
-
-    def __init__(self, path: Path, content: Mapping[str, Any]) -> None:
-        self.path = path
-        self.meta: dict[str, Any] = content["meta"]
-        self._files = {part: entry["files"] for part, entry in content["parts"].items()}
-        self.parts: tuple[str, ...] = tuple(self._files)
-        self.size: int = sum(file["size"] for files in self._files.values() for file in files.values())
-        self._verified = False
-
-    def __repr__(self) -> str:
-        return f"Checkpoint({str(self.path)!r}, parts={self.parts})"
-
-    @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Checkpoint:
-        """Read and check the manifest, and nothing else."""
-        folder = Path(path)
-        with _reading(folder / manifest.NAME), _open(folder / manifest.NAME) as file:
-            if os.fstat(file.fileno()).st_size > manifest.MAX_BYTES:
-                raise DamagedCheckpointError(f"it is larger than {manifest.MAX_BYTES} bytes")
-            return cls(folder, manifest.parse(file.read(), folder))
-
-    def digest(self, part: str) -> str:
-        """The hash that the part's snapshot had. No file is read."""
-        files = self._files_of(part)
-        return manifest.combine_digests(files[name]["sha256"] for name in sorted(files))
-
-    def verify(self) -> None:
-        """Raise DamagedCheckpointError unless every file has its recorded size and checksum."""
-        self._verified = False
-        for part in self.parts:
-            self._verify(part)
-        self._verified = True
-
-    def read(self, part: str, devices: bool = False) -> Any:
-        """A part's value, in memory of its own.
-
-        Tensors are on the CPU, or with `devices` on the type of device they came from, if there is one.
-        """
-        from steadyloop.checkpoint import decoding, tensorfile
-
-        files = self._files_of(part)
-        if not self._verified:
-            self._verify(part)
-        text, tensors = (self.path / (file_stem(part) + suffix) for suffix in (JSON, TENSORS))
-        with ExitStack() as stack:
-            fetch: decoding.Fetch = _no_tensors
-            if tensors.name in files:
-                with _reading(tensors):
-                    fetch = tensorfile.Reader(stack.enter_context(_open(tensors))).fetch
-            with _reading(text), _open(text) as file:
-                return decoding.decode(manifest.parse_json(file.read()), fetch, "devices" if devices else "cpu")
-
-    def _files_of(self, part: str) -> Any:
-        if part not in self._files:
-            raise CheckpointError(f"{self.path} has no part {part!r}. Choose among {list(self.parts)}.")
-        return self._files[part]
-
-    def _verify(self, part: str) -> None:
-        for name, expected in self._files[part].items():
-            with _reading(self.path / name), _open(self.path / name) as file:
-                size = os.fstat(file.fileno()).st_size
-                if size != expected["size"]:
-                    raise DamagedCheckpointError(f"it has {size} bytes, not {expected['size']}")
-                checksum = hashlib.sha256()
-                while piece := file.read(1 << 20):
-                    checksum.update(piece)
-                if checksum.hexdigest() != expected["sha256"]:
-                    raise DamagedCheckpointError("it does not match its checksum")
-
-
-def _no_tensors(key: str, shape: list[int], dtype: Any) -> Any:
-    raise DamagedCheckpointError(f"it refers to the tensor {key!r}, but the part has no tensor file")

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from steadyloop.atomic import atomic_path
+from steadyloop.checkpoint.foreign import fitted_state, under_names
 from steadyloop.checkpoint.modules import module_of, module_state
 from steadyloop.checkpoint.objects import check_stateful, load_state, state_of
 from steadyloop.checkpoint.weights import read_weights
@@ -24,7 +25,6 @@ from steadyloop.classic.progress import green, magenta
 from steadyloop.data.batches import to_device
 from steadyloop.distributed import ranks
 from steadyloop.errors import CheckpointError, UsageError
-from steadyloop.folder.loading import fitted_state, under_names
 from steadyloop.optim.ema import EMA
 
 

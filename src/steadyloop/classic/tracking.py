@@ -15,7 +15,8 @@ from urllib.parse import urlsplit
 from steadyloop.atomic import atomic_path
 from steadyloop.config import snapshot
 from steadyloop.errors import UsageError, import_extra
-from steadyloop.folder.provenance import code_patch, describe_start
+from steadyloop.folder.code import code_patch
+from steadyloop.folder.provenance import describe_start
 
 _SETTINGS = ("tags", "project", "name", "entity", "notes", "config", "id")
 # A self-hosted server may have a prefix before the entity, and a run's files may lie in a folder named "runs".

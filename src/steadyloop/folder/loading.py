@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from steadyloop.checkpoint import manifest
-from steadyloop.checkpoint.modules import Trainable, compare, load_module, module_of, module_state, require_fit
+from steadyloop.checkpoint.foreign import fitted_state
+from steadyloop.checkpoint.modules import compare, load_module, module_of
 from steadyloop.checkpoint.objects import check_stateful, layout_of, load_state
 from steadyloop.checkpoint.shards import from_pieces
 from steadyloop.checkpoint.weights import read_weights
@@ -90,38 +87,3 @@ def _from_file(path: Path, objects: Mapping[str, Any]) -> dict[str, Any]:
 def _require(objects: Mapping[str, Any], saved: list[Any], path: Path) -> None:
     if absent := [name for name in objects if name not in saved]:
         raise CheckpointError(f"{path} holds no {absent}. Pass each object under its saved name: {saved[:20]}.")
-
-
-def fitted_state(name: str, value: Any, module: nn.Module, state: Any, strict: bool) -> Any:
-    """The state to load into a module, under the module's own names."""
-    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
-        raise CheckpointError(f"it is a {type(state).__name__}, not a module's state dict")
-    state = under_names(state, module_state(module))
-    if strict:
-        require_fit(module, state, value.frozen() if isinstance(value, Trainable) else ())
-        return state
-    mismatch = compare(module, state)
-    left_out = {*mismatch.unexpected, *mismatch.reshaped}
-    if len(left_out) == len(state):
-        raise CheckpointError(f"none of it fits the model ({mismatch})")
-    if mismatch:
-        warnings.warn(f"Loaded only a part of {name!r} ({mismatch}).", stacklevel=3)
-    return {key: item for key, item in state.items() if key not in left_out}
-
-
-def under_names(state: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
-    """The state without those prefixes of DDP and torch.compile whose removal gives it more of `names`."""
-    # Other tools save wrappers' prefixes. Only a better match tells DDP's `module.` from a real child.
-    candidates = [state, *(_without_prefixes(state, depth) for depth in range(3))]
-    return max(candidates, key=lambda candidate: sum(name in candidate for name in names))
-
-
-def _without_prefixes(state: Mapping[str, Any], depth: int) -> dict[str, Any]:
-    def strip(key: str) -> str:
-        parts = [part for part in key.split(".") if part != "_orig_mod"]
-        return ".".join(parts[depth:] if parts[:depth] == ["module"] * depth else parts)
-
-    stripped = OrderedDict((strip(key), value) for key, value in state.items())
-    if (versions := getattr(state, "_metadata", None)) is not None:
-        vars(stripped)["_metadata"] = OrderedDict((strip(key), entry) for key, entry in versions.items())
-    return stripped

@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 
 from steadyloop.errors import FolderError
+from steadyloop.folder.links import require_regular
 
 NAME = ".lock"
 _BUSY = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)
@@ -56,7 +57,7 @@ class FolderLock:
         self.enforced = True
         if self._path in _held:
             raise _in_use(folder, "another Run in this process")
-        self._descriptor: int | None = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor: int | None = os.open(require_regular(self._path), os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._acquire(self._descriptor)
         except BaseException:
@@ -108,8 +109,8 @@ def is_locked(folder: Path) -> bool:
     if path in _held:
         return True
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
+        descriptor = os.open(require_regular(path), os.O_RDONLY)
+    except (OSError, FolderError):
         return False
     try:
         _probe(descriptor)

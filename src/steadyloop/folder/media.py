@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadyloop.atomic import sync_directory
-from steadyloop.errors import FolderError
+from steadyloop.folder.links import require_inside, require_regular
 
 if TYPE_CHECKING:
     from steadyloop.metrics.media import Media
@@ -29,7 +29,7 @@ class MediaFiles:
     def store(self, media: Media, name: str, step: int, row: int, column: int) -> dict[str, str]:
         """Write a file, and return what stands for it in the history."""
         relative = f"{NAME}/{step}/{row}-{column}-{re.sub('[^A-Za-z0-9_-]+', '_', name)[:80]}{media.suffix}"
-        path = self._run_folder / relative
+        path = require_regular(require_inside(self._run_folder, relative))
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(media.data)
         self._unsynced.append(path)
@@ -46,7 +46,7 @@ class MediaFiles:
 
     def cut_back(self, step: int, rows: int) -> None:
         for folder in (self._run_folder / NAME).glob("[0-9]*"):
-            if folder.name.isdigit() and int(folder.name) >= step and folder.is_dir() and not folder.is_symlink():
+            if folder.name.isdecimal() and int(folder.name) >= step and folder.is_dir() and not folder.is_symlink():
                 for path in list(folder.iterdir()):
                     if (match := _FILE.fullmatch(path.name)) and (int(folder.name) > step or int(match[1]) >= rows):
                         path.unlink()
@@ -63,7 +63,4 @@ def is_media(value: Any) -> bool:
 
 def media_path(run_folder: Path, value: dict[str, str]) -> Path:
     """The file of a row's value. A link is refused, since it could make a report or a tracker send any file."""
-    path = run_folder / value["path"]
-    if path.resolve() != run_folder.resolve() / value["path"]:
-        raise FolderError(f"{path} is a link, which steadyloop never writes. Replace it by the file itself.")
-    return path
+    return require_inside(run_folder, value["path"])

@@ -9,6 +9,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from steadyloop.checkpoint.manifest import SHA256
 from steadyloop.errors import DamagedCheckpointError, FolderError
 from steadyloop.folder import history, record, shelf
 from steadyloop.folder.mirror_remote import Remote
@@ -21,8 +22,7 @@ CHUNKS = "chunks"
 CHUNK_BYTES = 4 << 20
 GROWING = (history.NAME, LOG)  # kept in chunks, so that only their ends are sent again
 _COPY = re.compile(r"run-([0-9]{4,9})-[0-9a-f]{8}")
-_CHECKPOINT = re.compile(rf"[0-9]{{6,18}}-step-[0-9]{{1,18}}(-best)?(/{shelf.ENDING})?")
-_SHA256 = re.compile("[0-9a-f]{64}")
+_CHECKPOINT = re.compile(rf"{shelf.FOLDER_PATTERN}(/{shelf.ENDING})?")
 _PLAIN = re.compile(r"code(-[0-9]+)?\.patch|media(/(?!\.\.?(/|$))[^/\x00]+)+")
 
 
@@ -52,7 +52,7 @@ class Index:
                 and index.starts
                 and set(index.chunks) <= set(GROWING)
                 and all(map(_CHECKPOINT.fullmatch, index.checkpoints))
-                and all(map(_SHA256.fullmatch, checksums))
+                and all(map(SHA256.fullmatch, checksums))
             ):
                 raise ValueError("it has an entry that steadyloop never writes")
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -93,7 +93,7 @@ class RunView:
                 damaged |= lost
                 return saved
             present.append(saved)
-        if any(not path.exists() for path in unreadable):
+        if not all(map(os.path.lexists, unreadable)):  # One was rotated away meanwhile.
             return self._find(which, damaged, horizon)
         if reasons := [*damaged.values(), *unreadable.values()]:
             raise DamagedCheckpointError(f"{self.folder} has no whole checkpoint {which!r}. {reasons[0]}")

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from steadyloop.atomic import write_text
+from steadyloop.checkpoint.outline import check, check_json
 from steadyloop.errors import FolderError
+from steadyloop.folder.links import require_regular
 
 NAME = "run.json"
 FORMAT = 1
 MAX_BYTES = 64 * 1024 * 1024
 STATUSES = ("running", "stopped", "failed", "finished")
+# What a start holds is only ever shown, so its readers take it as it comes.
+_OUTLINE = {"id?": str, "status": set(STATUSES), "config": dict, "seed": int, "starts": [dict]}
 
 
 def new_record(identity: str, config: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -25,7 +29,7 @@ def new_record(identity: str, config: dict[str, Any], seed: int) -> dict[str, An
 def reading_json(path: Path, kind: str) -> Iterator[Any]:
     """The content of the file that makes its folder a `kind`. A ValueError in the block counts as damage too."""
     try:
-        if path.stat().st_size > MAX_BYTES:
+        if require_regular(path).stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
         yield json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -47,18 +51,9 @@ def read_record(folder: Path) -> dict[str, Any]:
                 f"{folder} was written in format {record['format']}, and this steadyloop reads formats up to "
                 f"{FORMAT}. Upgrade steadyloop, or use another folder."
             )
-        _check_fields(record)
+        check_json(record)
+        check(record, _OUTLINE, "the record")
         return record
-
-
-def _check_fields(record: dict[str, Any]) -> None:
-    for name, kind in (("status", str), ("config", dict), ("seed", int), ("starts", list)):
-        if not isinstance(record.get(name), kind):
-            raise ValueError(f"its {name!r} is missing or not a {kind.__name__}")
-    if record["status"] not in STATUSES:
-        raise ValueError(f"its status is none of {', '.join(STATUSES)}")
-    if not all(isinstance(start, dict) for start in record["starts"]):
-        raise ValueError("one of its 'starts' is not an object")
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steadyloop.checkpoint.store import Checkpoint, discard, sweep
+from steadyloop.checkpoint.reading import Checkpoint, damage
+from steadyloop.checkpoint.store import discard, sweep
 from steadyloop.errors import CheckpointError, DamagedCheckpointError
+from steadyloop.folder import outlines
 
 if TYPE_CHECKING:
     from steadyloop.checkpoint.shards import Layout
@@ -18,8 +22,10 @@ NAME = "checkpoints"
 # When the script changes nothing after its last loop, its end is recorded inside that loop's checkpoint,
 # under this name, and the weights are not written twice.
 ENDING = "ending"
+REST = "@run"  # the part with what a resume needs besides the tracked objects
 STAGES_KEPT = 4
-_FOLDER = re.compile(r"([0-9]{6,18})-step-([0-9]{1,18})(-best)?(\.damaged)?")
+FOLDER_PATTERN = r"([0-9]{6,18})-step-[0-9]{1,18}(-best)?"
+_FOLDER = re.compile(rf"{FOLDER_PATTERN}(\.damaged)?")
 
 
 def part_name(name: str, rank: int) -> str:
@@ -44,11 +50,10 @@ class SavedCheckpoint:
     def open(cls, path: Path) -> SavedCheckpoint:
         files = Checkpoint.open(path)
         meta = files.meta
-        try:
-            numbers = (int(meta["serial"]), int(meta["step"]), int(meta["epoch"]))
-            return cls(path, *numbers, tuple(meta["names"]), bool(meta["best"]), "place" in meta, files)
-        except (KeyError, TypeError, ValueError) as error:
-            raise DamagedCheckpointError(f"{path} is not a checkpoint of a run ({error!r}).") from None
+        with _expecting(path, "a checkpoint of a run"):
+            outlines.check_meta(meta)
+        numbers = meta["serial"], meta["step"], meta["epoch"]
+        return cls(path, *numbers, tuple(meta["names"]), meta["best"], "place" in meta, files)
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -56,12 +61,35 @@ class SavedCheckpoint:
 
     def read(self, name: str, rank: int = 0, layout: Layout = lambda path: None, devices: bool = False) -> Any:
         """A rank's state of one object, or rank 0's if it has none of its own. Sharded tensors follow `layout`."""
-        from steadyloop.checkpoint.shards import from_pieces  # Listing checkpoints needs no torch.
+        from steadyloop.checkpoint.shards import (
+            MalformedPiecesError,
+            from_pieces,
+        )  # Listing checkpoints needs no torch.
 
         saved = self.ranks_of(name)
         own = part_name(name, rank) if part_name(name, rank) in saved else name
         others = (self.files.read(part) for part in saved if part != own)
-        return from_pieces(self.files.read(own, devices=devices), others, layout)
+        state = self.files.read(own, devices=devices)
+        try:
+            return from_pieces(state, others, layout, sum(map(self.files.size_of, saved)))
+        except MalformedPiecesError as error:
+            raise damage(self.path, f"in {name!r}, {error}") from None
+
+    def read_rest(self, rank: int = 0, devices: bool = False) -> dict[str, Any]:
+        """What a resume needs besides the objects. Only a `resumable` checkpoint has it."""
+        rest: dict[str, Any] = self.read(REST, rank, devices=devices)
+        with _expecting(self.path, f"as a run leaves it, in its part {REST!r}"):
+            outlines.check_rest(rest, self.meta)
+        return rest
+
+    def ending(self) -> SavedCheckpoint | None:
+        """The end of the script, if that is recorded within this checkpoint."""
+        if not os.path.lexists(path := self.path / ENDING):
+            return None
+        ending = _open_in_place(path)
+        if not ending.resumable:
+            raise damage(path, "it has no place")
+        return ending
 
     def ranks_of(self, name: str) -> list[str]:
         """The parts that hold an object."""
@@ -72,6 +100,21 @@ class SavedCheckpoint:
         """The outermost loop at whose end it was taken."""
         place = self.meta.get("place")
         return int(place["stage"]) if place and place["after"] == "loop" else None
+
+
+@contextmanager
+def _expecting(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise damage(path, f"it is not {what} ({error})") from None
+
+
+def _open_in_place(path: Path) -> SavedCheckpoint:
+    """Open what a run folder holds, as opposed to what the user has named."""
+    if path.is_symlink():
+        raise damage(path, "it is a link")
+    return SavedCheckpoint.open(path)
 
 
 class Shelf:
@@ -100,7 +143,7 @@ class Shelf:
         for _, path in reversed(self._folders()):
             if path.suffix != ".damaged":
                 try:
-                    yield SavedCheckpoint.open(path)
+                    yield _open_in_place(path)
                 except DamagedCheckpointError as error:
                     on_damage(path, error)
 

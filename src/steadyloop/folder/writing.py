@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import itertools
+import os
 import shutil
 import time
 import uuid
@@ -13,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from steadyloop.atomic import atomic_path
+from steadyloop.checkpoint.outline import is_number
 from steadyloop.errors import FolderError
-from steadyloop.folder import history, lock, record
+from steadyloop.folder import history, lock, media, record
 from steadyloop.folder.history import History
-from steadyloop.folder.media import MediaFiles
+from steadyloop.folder.links import require_inside, require_regular
 from steadyloop.folder.shelf import Shelf
 
 LOG = "log.txt"
@@ -54,10 +56,14 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.shelf = Shelf(path)
-        self._media = MediaFiles(path)
+        self._media = media.MediaFiles(path)
         self.history: History | None = None
         self._messages: list[str] = []
         self._read_record()  # Refuse a foreign folder before leaving a lock file in it.
+        for name in (history.NAME, LOG):
+            require_regular(path / name)
+        for name in (media.NAME, RESTORING):
+            require_inside(path, name)
         with writing_to(path):
             path.mkdir(parents=True, exist_ok=True)
             self.lock = lock.FolderLock(path)
@@ -82,7 +88,7 @@ class RunFolder:
 
     def _read_record(self) -> dict[str, Any] | None:
         with writing_to(self.path):
-            if (self.path / record.NAME).exists():
+            if os.path.lexists(self.path / record.NAME):
                 return record.read_record(self.path)
             if self.path.is_file():
                 raise FolderError(f"{self.path} is a file. Give Run a folder of its own.")
@@ -124,8 +130,8 @@ class RunFolder:
         """For how long the latest start went on writing rows after a moment, or else after its beginning."""
         if not self.record or not self.record["starts"] or not self.has_history():
             return 0.0
-        began = self.record["starts"][-1].get("time", 0.0)
-        return max(0.0, (self.path / history.NAME).stat().st_mtime - max(float(began), moment or 0.0))
+        since = max(filter(is_number, [self.record["starts"][-1].get("time"), moment, 0.0]))
+        return max(0.0, (self.path / history.NAME).stat().st_mtime - float(since or 0.0))
 
     def has_history(self) -> bool:
         path = self.path / history.NAME
@@ -158,7 +164,7 @@ class RunFolder:
         if not patch:
             return None, False
         for path in self.path.glob("code*.patch"):
-            if path.read_bytes() == patch:
+            if require_regular(path).stat().st_size == len(patch) and path.read_bytes() == patch:
                 return path.name, False
         return (f"code-{len(starts) + 1}.patch" if (self.path / PATCH).exists() else PATCH), True
 
@@ -199,7 +205,8 @@ class RunFolder:
         assert self.record is not None
         self.lock.check()
         self.record["status"] = status
-        self.record["starts"][-1]["end"] = {"time": round(time.time(), 3), "status": status, **details}
+        for start in self.record["starts"][-1:]:
+            start["end"] = {"time": round(time.time(), 3), "status": status, **details}
         with writing_to(self.path):
             record.write_record(self.path, self.record)
 

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from steadyloop.checkpoint.modules import fitting
 from steadyloop.checkpoint.shards import from_pieces, layout_like, local
 from steadyloop.distributed.group import Group
+from steadyloop.errors import CheckpointError, DamagedCheckpointError, ResumeError
 from steadyloop.folder.shelf import SavedCheckpoint
 
 GRADIENTS = "@gradients"
@@ -71,20 +73,38 @@ def capture_gradients(parameters: Mapping[str, torch.Tensor], watchers: Iterable
 
 
 def restore_gradients(parameters: Mapping[str, torch.Tensor], saved: SavedCheckpoint, group: Group) -> None:
-    layout = layout_like(dict(parameters))
-    gradients = saved.read(GRADIENTS, group.rank, layout)
-    if (count := saved.meta["world_size"]) != group.world_size:
-        # Under no_sync each rank had its own. All go on with the mean, which DDP would have taken anyway.
-        sums: dict[str, torch.Tensor] = {}
-        for part in saved.ranks_of(GRADIENTS):
-            for key, gradient in saved.files.read(part).items():
-                if isinstance(gradient, torch.Tensor):  # Neither spent, nor a piece of one that is reduced already.
-                    sums[key] = sums[key] + gradient if key in sums else gradient
-        gradients |= from_pieces({key: total / count for key, total in sums.items()}, layout=layout)
+    gradients = saved.read(GRADIENTS, group.rank, layout_like(dict(parameters)))
+    try:
+        with fitting("the tracked parameters"):
+            _assign(parameters, gradients | _mean_of_ranks(parameters, saved, group))
+    except DamagedCheckpointError:
+        raise
+    except CheckpointError as error:
+        raise ResumeError(
+            f"Cannot resume with the gradients in {saved.path}: {error}. Restore it from a backup."
+        ) from error
+
+
+def _mean_of_ranks(parameters: Mapping[str, torch.Tensor], saved: SavedCheckpoint, group: Group) -> dict[str, Any]:
+    """Under no_sync each rank had its own. Another number of them go on with the mean, which DDP would have taken."""
+    if (count := saved.meta["world_size"]) == group.world_size:
+        return {}
+    sums: dict[str, torch.Tensor] = {}
+    for part in saved.ranks_of(GRADIENTS):
+        for key, gradient in saved.files.read(part).items():
+            # Neither spent, nor a piece of one that is reduced already. `_assign` refuses another shape.
+            if isinstance(gradient, torch.Tensor) and key in parameters and gradient.shape == parameters[key].shape:
+                sums[key] = sums[key] + gradient if key in sums else gradient
+    return dict(from_pieces({key: total / count for key, total in sums.items()}, layout=layout_like(dict(parameters))))
+
+
+def _assign(parameters: Mapping[str, torch.Tensor], gradients: Mapping[str, Any]) -> None:
     for key, parameter in parameters.items():
         if key not in gradients:
             parameter.grad = None
         elif gradients[key] is None:
             parameter.grad = torch.zeros_like(parameter, requires_grad=False)
+        elif gradients[key].shape != parameter.shape:
+            raise ValueError(f"that of {key} has another shape")
         else:
             parameter.grad = gradients[key].to(parameter.device, parameter.dtype)

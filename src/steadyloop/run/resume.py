@@ -11,14 +11,16 @@ from typing import Any
 
 from steadyloop import config, randomness
 from steadyloop.checkpoint import manifest
+from steadyloop.checkpoint.objects import load_random_state
 from steadyloop.data.cycle import Cycle
-from steadyloop.errors import DamagedCheckpointError, ResumeError
+from steadyloop.errors import CheckpointError, DamagedCheckpointError, ResumeError
 from steadyloop.folder import history
-from steadyloop.folder.provenance import code_patch, describe_start
+from steadyloop.folder.code import code_patch
+from steadyloop.folder.provenance import describe_start
 from steadyloop.folder.shelf import ENDING, STAGES_KEPT, SavedCheckpoint
 from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RESTORING, RunFolder
-from steadyloop.run.checkpoints import REST, Checkpoints
+from steadyloop.run.checkpoints import Checkpoints
 from steadyloop.run.cursor import Cursor
 from steadyloop.run.environment import current_conditions, fixed_conditions
 from steadyloop.run.journal import Journal
@@ -82,12 +84,12 @@ class Resume:
             return plan
         plan.checkpoint, plan.stage_ends = saved.path, folder.shelf.stage_ends(saved.serial)
         plan.changes = self._compare(saved.meta)
-        if (saved.path / ENDING).exists():
-            try:
-                SavedCheckpoint.open(saved.path / ENDING).files.verify()
+        try:
+            if (ending := saved.ending()) is not None:
+                ending.files.verify()
                 plan.ended = True
-            except DamagedCheckpointError as error:
-                parts.say(f"Passing over the end of the run, and repeating its last lines: {error}", "warning")
+        except DamagedCheckpointError as error:
+            parts.say(f"Passing over the end of the run, and repeating its last lines: {error}", "warning")
         return plan
 
     def _check_nothing_is_lost(self, folder: RunFolder, plan: Plan) -> None:
@@ -126,7 +128,7 @@ class Resume:
         return saved
 
     def _read_rest(self, saved: SavedCheckpoint) -> dict[str, Any]:
-        return dict(saved.read(REST, self._parts.group.rank, devices=True))
+        return saved.read_rest(self._parts.group.rank, devices=True)
 
     @property
     def is_added_rank(self) -> bool:
@@ -222,8 +224,13 @@ class Resume:
         self.feed = self._rest["feed"]
         if self.is_added_rank:
             randomness.seed_all(parts.key("added", parts.cursor.step, parts.group.rank))
-        else:
-            randomness.set_state(self._rest["random"])
+            return
+        try:
+            load_random_state(self._rest["random"])
+        except CheckpointError as error:
+            raise ResumeError(
+                f"Cannot resume with the random state of {self._goal.path}: {error}. Restore it from a backup."
+            ) from error
 
     def _announce(self, meta: dict[str, Any]) -> None:
         parts = self._parts

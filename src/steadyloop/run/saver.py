@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from steadyloop.checkpoint import store
+from steadyloop.checkpoint.reading import Checkpoint
 from steadyloop.checkpoint.shards import local
 from steadyloop.checkpoint.snapshot import Snapshot
 from steadyloop.distributed.group import Group
@@ -115,7 +116,7 @@ class Saver:
         if save.unless_same_as is None:
             return False
         try:
-            base = store.Checkpoint.open(save.unless_same_as)
+            base = Checkpoint.open(save.unless_same_as)
         except DamagedCheckpointError:  # or not yet visible on this machine
             return False
         return base.meta["objects"] == save.meta["objects"] and all(
