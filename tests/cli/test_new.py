@@ -25,7 +25,10 @@ def test_a_recipe_uses_only_the_public_interface(name):
     assert [module for module in imported if module.startswith("steadyloop")] == ["steadyloop"]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     assert {node.attr for node in attributes if getattr(node.value, "id", None) == "sl"} <= set(sl.__all__)
-    assert not [node.attr for node in attributes if node.attr.startswith("_") and not node.attr.startswith("__")]
+    assert {node.attr for node in attributes if node.attr.startswith("_")} <= {
+        "__init__",
+        "_replace",
+    }  # of a NamedTuple
 
 
 def test_the_copy_makes_the_same_run_as_the_recipe(tmp_path, capsys):
