@@ -40,6 +40,7 @@ class Comparison:
 
     @property
     def same_conditions(self) -> bool:
+        """Same code, versions and hardware."""
         return not (self.code or self.versions or self.hardware)
 
 

@@ -56,6 +56,7 @@ class Verdict:
 
     @property
     def exit_code(self) -> int:
+        """The exit status of `steadyloop verify` for this outcome."""
         return EXIT_CODES[self.outcome]
 
     def __str__(self) -> str:

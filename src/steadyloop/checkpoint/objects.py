@@ -27,9 +27,11 @@ class Bundle(ABC):
         """The objects, by their keys in the state dict."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Each member's state dict, under its key."""
         return {key: state_of(member) for key, member in self.members.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` gave into the same number of members."""
         members = members_of("", self)
         for label, part in member_states("", self, state).items():
             load_state(members[label], part)

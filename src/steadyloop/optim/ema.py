@@ -57,6 +57,7 @@ class EMA:
 
     @property
     def decay(self) -> float:
+        """The share of the average that an update keeps. It can be assigned."""
         return self._decay
 
     @decay.setter

@@ -31,6 +31,7 @@ class _Several(Bundle):
 
     @property
     def members(self) -> dict[str, Any]:
+        """The members by their keys in the state dict: "0", "1" and so on."""
         return {str(index): item for index, item in enumerate(self._items) if item is not None}
 
     def __getitem__(self, index: int) -> Any:
@@ -74,6 +75,7 @@ class Optimizers(_Several):
         return [group for optimizer in self for group in optimizer.param_groups]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients of each optimizer."""
         for optimizer in self:
             optimizer.zero_grad(set_to_none=set_to_none)
 

@@ -196,6 +196,7 @@ class Stepper:
         return self._skip is None or not self._skip(norm)
 
     def state_dict(self) -> dict[str, Any]:
+        """The counts, the loss scale and the chosen micro-batch, but not the objects that the stepper was given."""
         return {
             "updates": self.updates,
             "skipped": self.skipped,
@@ -204,6 +205,7 @@ class Stepper:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load what `state_dict` gave. A `micro_batch` that was passed as a number stays."""
         self.updates, self.skipped = state["updates"], state["skipped"]
         if self._auto:
             self.micro_batch = state["micro_batch"]

@@ -150,22 +150,27 @@ class Run:
 
     @property
     def rank(self) -> int:
+        """This process's number among all of the job's, from 0."""
         return self._parts.group.rank
 
     @property
     def world_size(self) -> int:
+        """The number of processes in the job."""
         return self._parts.group.world_size
 
     @property
     def is_main(self) -> bool:
+        """True on rank 0, and so in a job of one process."""
         return self.rank == 0
 
     @property
     def device(self) -> torch.device:
+        """Where `parallel` puts the model, and `batches` the batches."""
         return self._parts.device
 
     @property
     def folder(self) -> Path:
+        """The run's folder, as an absolute path. Write your own files here: `verify` points it at a scratch folder."""
         return self._parts.path
 
     @property

@@ -41,6 +41,7 @@ class RunInfo:
 
     @property
     def name(self) -> str:
+        """The name of the run's folder."""
         return self.folder.name
 
     def path(self, media: Mapping[str, Any]) -> Path:

@@ -59,6 +59,7 @@ class Sweep:
 
     @property
     def done(self) -> bool:
+        """Whether as many trials have ended as were asked for."""
         return sum(trial.ended for trial in self.trials) >= self.target
 
     @property
@@ -69,6 +70,7 @@ class Sweep:
 
     @property
     def best(self) -> Trial | None:
+        """The first of `ranked`, or None if no trial has a value yet."""
         return next((trial for trial in self.ranked if trial.value is not None), None)
 
     @property
