@@ -35,9 +35,11 @@ class RunView:
             record = read_record(self.folder) if record["status"] == "running" else record
             status = "crashed" if record["status"] == "running" else record["status"]
         self.status: str = status
+        """One of "running", "stopped", "crashed", "failed" and "finished"."""
         self.config: dict[str, Any] = record["config"]
         self.seed: int = record["seed"]
         self.starts: list[dict[str, Any]] = record["starts"]
+        """The command, versions, host and commit of each start, and how it ended."""
 
     def __repr__(self) -> str:
         return f"<run {str(self.folder)!r}, {self.status}>"
