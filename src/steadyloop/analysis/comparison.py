@@ -25,9 +25,9 @@ _PATCH_BYTES = 8 * 1024 * 1024
 class Comparison:
     """How run B differs from run A. In each `Difference`, `old` is A's value and `new` is B's."""
 
-    config: list[Difference]  # with the seed
-    parting: Parting | None
-    steps: tuple[int | None, int | None]  # of the two checkpoints; their content is compared if these agree
+    config: list[Difference]  # the settings that differ, the seed among them
+    parting: Parting | None  # where the histories first differ
+    steps: tuple[int | None, int | None]  # the two checkpoints' steps, which must agree for `state` to be compared
     state: list[StateDifference]
     code: list[Difference]
     versions: list[Difference]

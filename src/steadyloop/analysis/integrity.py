@@ -18,7 +18,7 @@ class Integrity:
     """What `check_run` found. The run is whole if there are no `problems`."""
 
     rows: int = 0
-    whole: list[SavedCheckpoint] = field(default_factory=list)  # oldest first
+    whole: list[SavedCheckpoint] = field(default_factory=list)  # the undamaged checkpoints, oldest first
     problems: list[str] = field(default_factory=list)
 
 

@@ -42,14 +42,14 @@ class Verdict:
 
     outcome: Outcome
     summary: str
-    step: int | None = None  # the first that differs; 0 is the set-up
+    step: int | None = None  # the first step that differs; 0 is the set-up
     name: str | None = None  # the metric or tracked value that differs there
     details: list[str] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)
     untracked: list[Untracked] = field(default_factory=list)
     kills: list[tuple[int, int]] = field(default_factory=list)  # the steps of each checkpoint and its kill
     notes: list[str] = field(default_factory=list)
-    output: str = ""  # the last of the script's, if it failed or hung
+    output: str = ""  # the script's last lines, if it failed or hung
 
     def __bool__(self) -> bool:
         return self.outcome == "exact"

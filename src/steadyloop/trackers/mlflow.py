@@ -25,7 +25,10 @@ _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
 class MLflow:
-    """`uri` defaults to MLflow's setting, or else to mlflow.db in the working directory, where `mlflow ui` looks."""
+    """A tracker for MLflow, which continues the same MLflow run after a resume.
+
+    `uri` defaults to MLflow's setting, or else to mlflow.db in the working directory, where `mlflow ui` looks.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,10 @@ _FILES = "events.out.tfevents.*.steadyloop"
 
 
 class TensorBoard:
-    """Event files go to trackers/tensorboard in the run folder, or to a folder for each run below `log_dir`."""
+    """A tracker that writes for TensorBoard. Steps that a resume repeats are replaced.
+
+    Event files go to trackers/tensorboard in the run folder, or to a folder for each run below `log_dir`.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         self._root = None if log_dir is None else Path(log_dir).expanduser().absolute()

@@ -20,7 +20,10 @@ _OURS = ("id", "resume", "resume_from", "fork_from", "reinit", "config")
 
 
 class WandB:
-    """`options` go to `wandb.init`: `entity`, `name`, `group`, `tags`, `mode`, `settings` and so on."""
+    """A tracker for Weights & Biases, which continues the same W&B run after a resume.
+
+    `options` go to `wandb.init`: `entity`, `name`, `group`, `tags`, `mode`, `settings` and so on.
+    """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
         if taken := [name for name in _OURS if name in options]:

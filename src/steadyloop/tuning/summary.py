@@ -29,7 +29,7 @@ class Trial:
     number: int
     params: dict[str, Any]  # by dotted name, as plain JSON
     folder: Path
-    state: str = "running"  # "waiting" is never stored: it is a running trial that has lost its worker
+    state: str = "running"  # "running", "finished", "pruned", "failed", or "waiting" for a worker (not stored)
     value: float | None = None
     error: str | None = None
     tries: int = 0  # starts since `progress` last grew
