@@ -1,4 +1,5 @@
 import pytest
+from support import interface
 
 import steadyloop as sl
 
@@ -12,3 +13,11 @@ def test_every_public_name_can_be_imported(name):
 def test_a_misspelt_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="'Runn'"):
         _ = sl.Runn
+
+
+def test_the_public_names_signatures_and_flags_are_those_that_were_promised():
+    pinned, now = set(interface.PINNED.read_text("utf-8").splitlines()), set(interface.describe())
+    changes = [*(f"- {line}" for line in sorted(pinned - now)), *(f"+ {line}" for line in sorted(now - pinned))]
+    assert not changes, "\n".join(
+        [*changes, f"What was released must keep working. If it does, record the change: {interface.REGENERATE}"]
+    )
