@@ -9,6 +9,8 @@ import pytest
 from support.processes import command, run_to_end, torchrun
 
 import steadyloop as sl
+from steadyloop.analysis import verify_launch
+from steadyloop.analysis.verify_launch import spawn
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 pytestmark = pytest.mark.usefixtures("preloaded")
@@ -86,7 +88,8 @@ def test_fine_tuning_the_pretrained_distilgpt2_resumes_exactly_and_lowers_the_lo
 
 
 @pytest.mark.slow
-def test_the_notebook_resumes_exactly_under_jupyter_execute():
+def test_the_notebook_resumes_exactly_under_jupyter_execute(monkeypatch):
+    monkeypatch.setattr(verify_launch, "spawn", spawn)
     Path("notebook.ipynb").write_bytes((EXAMPLES / "notebook.ipynb").read_bytes())  # It runs where it lies.
     assert_exact([Path(sys.executable).with_name("jupyter-execute"), "notebook.ipynb"], 8)
 
@@ -118,5 +121,4 @@ def test_an_example_resumes_exactly_on_two_ranks(name, arguments, tiny_gpt2):
 )
 def test_an_example_learns_on_its_defaults(name, folder, value, low, high):
     run_to_end(example(name))
-    print(values := logged(Path("runs", folder), value))
-    assert low < values[-1] <= high
+    assert low < logged(Path("runs", folder), value)[-1] <= high
