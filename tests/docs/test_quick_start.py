@@ -31,7 +31,8 @@ def test_the_quick_start_does_what_it_says(script, capsys):
             said[words[1]] = capsys.readouterr().out
         elif "# kill this one" in command:
             with started(words) as process:
-                assert read_until(process, "val/acc", count=12)
+                while read_until(process, "val/acc") and not sl.read_run("runs/killed").checkpoints:
+                    pass
                 process.kill()
             assert sl.read_run("runs/killed").status == "crashed"
         else:
