@@ -34,9 +34,10 @@ def evaluate(
     """The mean of each value of `score(model, batch)` over the loader, with each sample counted once.
 
     `score` returns a dict of 0-d tensors or numbers (the batch's mean, weighted by its size), 1-d tensors
-    (a value per sample) or `Mean`s. It runs in eval mode without gradients. `model` may also be a tuple or
-    dict of modules. Batches go to `device`, by default the model's. This works in the calling process alone;
-    `Run.evaluate` shares the work among ranks.
+    (a value per sample), `Mean`s, or torchmetrics objects, which are computed once at the end and reset.
+    It runs in eval mode without gradients. `model` may also be a tuple or dict of modules. Batches go to
+    `device`, by default the model's. This works in the calling process alone; `Run.evaluate` shares the work
+    among ranks.
 
     >>> from steadyloop import Loader
     >>> loader = Loader(torch.tensor([0.0, 0.0, 0.0, 4.0]), batch_size=3)

@@ -308,8 +308,8 @@ class Run:
         """Return the mean of each value of `score(model, batch)`, and log it under `name/`.
 
         `score` returns a dict of 0-d tensors (the batch's mean, weighted by its size), 1-d tensors (a value per
-        sample) or `Mean`s. Each sample counts once; `steps` ends the pass early. The model and the RNGs are left
-        as they were. All ranks must call it.
+        sample), `Mean`s, or torchmetrics objects, which are computed once at the end and reset. Each sample counts
+        once; `steps` ends the pass early. The model and the RNGs are left as they were. All ranks must call it.
         """
         parts = self._parts
         results = self._ask(f"run.evaluate({name!r})", lambda evaluator: evaluator.means(model, loader, score, steps))
