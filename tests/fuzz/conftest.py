@@ -10,6 +10,9 @@ from fuzz.edits import RUNS
 from support.forking import Fork
 
 
+_GONE = (LookupError, TypeError, ValueError, RecursionError)
+
+
 class Sandbox:
     """Spoils a copy of a released run, and has it opened in a watched process."""
 
@@ -32,7 +35,7 @@ class Sandbox:
             if number == len(edits) and "readers" in doors:
                 shutil.copytree(folder, other)
             # An earlier edit may have taken away what a later one is about.
-            with contextlib.suppress(*(LookupError, TypeError, ValueError, RecursionError) if number > 1 else ()):
+            with contextlib.suppress(*_GONE if number > 1 else ()):
                 edit.apply(folder)
         paths = {"arena": arena, "folder": folder, "other": other if other.exists() else folder, "out": out}
         request = json.dumps({**paths, "doors": doors, "cpu_seconds": cpu_seconds}, default=str)

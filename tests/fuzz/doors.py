@@ -9,7 +9,7 @@ from released import sharded, varied
 from torch import nn
 
 import steadyloop as sl
-from steadyloop.checkpoint.store import Checkpoint
+from steadyloop.checkpoint.reading import Checkpoint
 from steadyloop.cli import main
 
 

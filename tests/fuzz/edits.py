@@ -103,7 +103,7 @@ class Put:
             del owner[key]
         else:
             owner[key] = copy.deepcopy(self.value)
-        write(path, holder[0])
+        write(path, holder[0] if holder else None)
         sign(path)
 
 

@@ -43,6 +43,7 @@ class Fence:
             real = os.path.normpath(f"{os.path.realpath(parent)}/{name}") + "/"
             reads = event in ("os.listdir", "os.scandir") or (event == "open" and not arguments[2] & os.O_ACCMODE)
             is_code = (reads and real.startswith(self._readable)) or "/__pycache__/" in real
+            is_code |= event == "os.listdir" and path in sys.path  # An import looks for its module.
             if not (real.startswith(f"{self.arena}/") or is_code or real == f"{os.devnull}/"):
                 self.strayed.append(f"a path outside the folder: {event} {path}")
 

@@ -20,7 +20,10 @@ def piece(key, to, part="model"):
     return value(part, "items", 0, 1, key, to=to)
 
 
+ENDING = "last/ending/manifest.json"
 VERSIONS = ("attributes", 0, 1)
+SETTINGS = ("extras", "settings", "opt", "state", "param_groups", 0)
+ENDLESS = {"$": "int", "hex": "f" * 5000}
 FINDS = {
     "an infinite setting": ("sharded", "resume", Put("run.json", ("starts", 0, "pid"), Text("1e999"))),
     "a deep config": ("sharded", "readers", Put("run.json", ("config",), nested(600))),
@@ -33,17 +36,23 @@ FINDS = {
     "an ended loop without counters": (
         "finished",
         "resume",
-        meta("cursor", "stages", 0, "seen", to=[], file="last/ending/manifest.json"),
+        meta("cursor", "stages", 0, "seen", to=[], file=ENDING),
     ),
-    "an ending without a place": ("finished", "resume", meta("place", to=..., file="last/ending/manifest.json")),
+    "an ending without a place": (
+        "finished",
+        "resume",
+        *(meta(key, to=..., file=ENDING) for key in ("place", "cursor")),
+    ),
     "a mean that is no number": ("sharded", "resume", meta("means", "loss", 0, to="x")),
-    "no journal": ("sharded", "resume", value("@run", "journal", to={})),
+    "a journal with no top": ("sharded", "resume", value("@run", "journal", "items", 0, 0, "items", 0, to=5)),
     "NumPy's generator far out": ("killed", "resume", value("@run", "random", "numpy", "state", "pos", to=2**31 - 1)),
     "an odd random state": ("sharded", "resume", value("@run", "random", "python", "version", to=7)),
     "a gradient that is text": ("killed", "resume", value("@gradients", "probe/bias", to="x")),
     "versions that are a number": ("sharded", "readers", value("model", *VERSIONS, to=1)),
     "a hidden method": ("sharded", "readers", value("model", "attributes", 0, 0, to="items")),
     "a weight that is text": ("finished", "readers", value("model", "items", 0, 1, to="x")),
+    "an endless integer": ("finished", "readers", value("opt", "param_groups", 0, "lr", to=ENDLESS)),
+    "an endless setting": ("sharded", "resume", value("@run", *SETTINGS, "eps", to=ENDLESS)),
     "a vast whole": ("sharded", "readers", piece("shape", [1 << 36, 3])),
     "a piece without offsets": ("sharded", "readers", piece("offsets", ..., "model@1")),
     "a vast export": ("finished", "readers", Expand("last/model", "0.bias")),

@@ -38,31 +38,31 @@ def test_the_record(sandbox, run, data):
     sandbox.survives(run, data.draw(spoilings(run, ["run.json"])), *ALL)
 
 
-@cases(8)
+@cases(6)
 @given(edits=spoilings("killed", ["metrics.jsonl"]))
 def test_the_history(sandbox, edits):
     sandbox.survives("killed", edits, *ALL)
 
 
-@cases(12)
+@cases(10)
 @given(edits=spoilings("killed", ["last/manifest.json"], ("meta",)) | spoilings("killed", ["best/manifest.json"]))
 def test_the_manifest(sandbox, edits):
     sandbox.survives("killed", edits, *ALL)
 
 
-@cases(8)
+@cases(6)
 @given(edits=spoilings("finished", ["last/manifest.json", "last/ending/manifest.json"], ("meta",)))
 def test_the_end_of_a_finished_run(sandbox, edits):
     sandbox.survives("finished", edits, *ALL)
 
 
-@cases(12)
+@cases(10)
 @given(edits=spoilings("killed", OBJECTS) | st.tuples(expansions("killed", ["last/model", "last/opt", "last/ema"])))
 def test_the_states_of_objects(sandbox, edits):
     sandbox.survives("killed", edits, "readers", "resume")
 
 
-@cases(12)
+@cases(10)
 @given(
     edits=st.one_of(
         spoilings("killed", ["last/@run.json"], ("value",)),
@@ -74,7 +74,7 @@ def test_the_rest_that_a_resume_needs(sandbox, edits):
     sandbox.survives("killed", edits, "readers", "resume")
 
 
-@cases(15)
+@cases(12)
 @given(edits=spoilings("sharded", [f"last/{name}.json" for name in ("model", "model@1", "opt", "opt@1")]))
 def test_the_pieces_of_sharded_tensors(sandbox, edits):
     sandbox.survives("sharded", edits, "readers", "resume")

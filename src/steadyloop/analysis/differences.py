@@ -24,6 +24,15 @@ if TYPE_CHECKING:
 _CHUNK = 1 << 22  # elements widened to 64 bits at a time
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to write out an integer of thousands of digits.
+        return super().repr_int(x, level) if x.bit_length() <= 2048 else f"<an integer of {x.bit_length():,} bits>"
+
+
+_brief = _Brief().repr
+
+
 @dataclass(frozen=True)
 class Parting:
     """The first value on which two histories disagree. A side that lacks the name is None.
@@ -111,7 +120,8 @@ def _walk(a: Any, b: Any, keys: tuple[Any, ...]) -> Iterator[StateDifference]:
     import torch
 
     def found(detail: str, largest: float | None = None, *more: Any) -> StateDifference:
-        return StateDifference(".".join(map(str, (*keys, *more))), detail, largest)
+        steps = (_brief(key) if type(key) in (int, tuple) else str(key) for key in (*keys, *more))
+        return StateDifference(".".join(steps), detail, largest)
 
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         if result := _compare_tensors(a.detach().cpu(), b.detach().cpu()):
@@ -126,7 +136,7 @@ def _walk(a: Any, b: Any, keys: tuple[Any, ...]) -> Iterator[StateDifference]:
         if hasattr(a, "_metadata") and hasattr(b, "_metadata"):
             yield from _walk(a._metadata, b._metadata, (*keys, "_metadata"))
     elif type(a) is not type(b):
-        yield found(f"{reprlib.repr(a)} ({type(a).__name__}) in A, {reprlib.repr(b)} ({type(b).__name__}) in B")
+        yield found(f"{_brief(a)} ({type(a).__name__}) in A, {_brief(b)} ({type(b).__name__}) in B")
     elif isinstance(a, numpy.ndarray):
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             yield found(f"{a.dtype} {list(a.shape)} in A, {b.dtype} {list(b.shape)} in B")
@@ -150,7 +160,7 @@ def _walk(a: Any, b: Any, keys: tuple[Any, ...]) -> Iterator[StateDifference]:
         yield from _walk(vars(a), vars(b), keys)
     elif a != b and (a == a or b == b):
         gap = float(abs(a - b)) if isinstance(a, (float, numpy.floating)) else None
-        yield found(f"{reprlib.repr(a)} in A, {reprlib.repr(b)} in B", gap)
+        yield found(f"{_brief(a)} in A, {_brief(b)} in B", gap)
 
 
 def _compare_tensors(a: torch.Tensor, b: torch.Tensor) -> tuple[str, float | None] | None:

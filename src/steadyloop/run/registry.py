@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from steadyloop.checkpoint.encoding import check_storable, copy_value
-from steadyloop.checkpoint.modules import module_of, plain_parameters
+from steadyloop.checkpoint.modules import fitting, module_of, plain_parameters
 from steadyloop.checkpoint.objects import (
     check_stateful,
     layout_of,
@@ -255,7 +255,8 @@ class Registry:
         if old is None or new is None:
             return state, []
         changes: list[str] = []
-        overridden = override(state, old["state"], new["state"], label, changes)
+        with fitting("the settings that the script gives it"):
+            overridden = override(state, old["state"], new["state"], label, changes)
         if not use_new_settings:
             self._settings[label] = old  # The next checkpoint still descends from these.
         return overridden if use_new_settings and changes else state, changes
