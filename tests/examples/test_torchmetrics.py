@@ -128,6 +128,7 @@ def test_metrics_count_each_sample_once_on_any_ranks_before_and_after_a_kill(fol
     row = last_row(folder)
     assert {name: row[name] for name in EXPECTED} == pytest.approx(EXPECTED)
     assert [row["val/auroc"], row["sharded/auroc"], row["alone/auroc"]] == pytest.approx([EXPECTED["auroc"]] * 3)
+    assert ("had no sample to return it for" in output) == (after > 1)
     if after < before:
         assert "['pearson'] cannot be merged" in output
     else:

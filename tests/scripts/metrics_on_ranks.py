@@ -41,5 +41,9 @@ with sl.Run(folder, save_every=1, progress=False) as run:
     run.evaluate(model, sl.Loader(data, 7), score)  # The last batch has one sample, for one rank.
     sharded = run.parallel(nn.Linear(1, 1), shard=True)
     run.evaluate(sharded, sl.Loader(data, 7), score, name="sharded")  # The other rank gets a stand-in.
+    try:
+        run.evaluate(model, sl.Loader(data, 1), score, name="single")
+    except sl.errors.UsageError as error:
+        run.print(error)
     if run.is_main:
         run.log(alone=sl.evaluate(model, sl.Loader(data, 7), score))
