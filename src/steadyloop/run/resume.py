@@ -23,7 +23,9 @@ from steadyloop.folder.writing import RESTORING, RunFolder
 from steadyloop.run.checkpoints import Checkpoints
 from steadyloop.run.cursor import Cursor
 from steadyloop.run.environment import current_conditions, fixed_conditions
+from steadyloop.run.hydra_job import dated_folder_warning, launch_directory
 from steadyloop.run.journal import Journal
+from steadyloop.run.metric_shares import restore_shares
 from steadyloop.run.parts import Parts
 from steadyloop.run.registry import Carried
 
@@ -74,10 +76,13 @@ class Resume:
             parts.say(f"Moved the earlier run to {folder.move_aside()}.")
         if not folder.lock.enforced:
             parts.say(f"{parts.path} is on a file system without locks. Never start two jobs on it.", "warning")
+        if warning := dated_folder_warning(parts.path):
+            parts.say(warning, "warning")
         saved, damaged = folder.shelf.choose()
         for path, reason in damaged.items():
             parts.say(f"Passing over {path.name}: {reason}", "warning")
         plan = Plan(folder.shelf.next_serial(), describe_start(), damaged=list(damaged))
+        plan.start["cwd"] = launch_directory() or plan.start["cwd"]
         self._patch = code_patch(exclude=[parts.path])
         if saved is None:
             self._check_nothing_is_lost(folder, plan)
@@ -169,6 +174,8 @@ class Resume:
         rest = self._rest if saved is self._goal else self._read_rest(saved)
         config_changed = bool(config.differences(saved.meta["config"], parts.config))
         changes = parts.registry.restore(saved, rest["extras"], parts.group, use_new_settings=config_changed)
+        for warning in restore_shares(parts.registry.modules(), rest["extras"], saved, parts.group):
+            parts.say_once(warning, "warning")
         self._restored = saved.path
         if changes and config_changed:
             self._parts.say_once("Using the new settings:\n" + "\n".join(changes))
