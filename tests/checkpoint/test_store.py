@@ -14,8 +14,8 @@ from support.stored import assert_same, save
 
 from steadyloop import atomic
 from steadyloop.checkpoint import store
-from steadyloop.checkpoint.snapshot import Snapshotter
 from steadyloop.checkpoint.reading import Checkpoint
+from steadyloop.checkpoint.snapshot import Snapshotter
 from steadyloop.errors import CheckpointError, UnstorableError
 
 PARTS = {"model": {"w": torch.arange(6.0), "b": torch.ones(2)}, "@run": {"step": 3}}

@@ -9,7 +9,6 @@ from fuzz import sandbox
 from fuzz.edits import RUNS
 from support.forking import Fork
 
-
 _GONE = (LookupError, TypeError, ValueError, RecursionError)
 
 

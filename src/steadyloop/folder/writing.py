@@ -130,8 +130,9 @@ class RunFolder:
         """For how long the latest start went on writing rows after a moment, or else after its beginning."""
         if not self.record or not self.record["starts"] or not self.has_history():
             return 0.0
-        since = max(filter(is_number, [self.record["starts"][-1].get("time"), moment, 0.0]))
-        return max(0.0, (self.path / history.NAME).stat().st_mtime - float(since or 0.0))
+        began: Any = self.record["starts"][-1].get("time")
+        since = max(float(began) if is_number(began) else 0.0, moment or 0.0)
+        return max(0.0, (self.path / history.NAME).stat().st_mtime - since)
 
     def has_history(self) -> bool:
         path = self.path / history.NAME
