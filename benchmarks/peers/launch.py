@@ -19,7 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-PATIENCE = 300  # seconds, after which a job counts as hung
+PATIENCE = 180  # seconds, after which a job counts as hung
 
 
 def run(script: ModuleType, order: dict[str, Any], imported: float) -> None:
@@ -34,7 +34,8 @@ def run(script: ModuleType, order: dict[str, Any], imported: float) -> None:
 
     note("imported", seconds=imported)
     # Beside the run folder, so that a writer that stages there can finish with an atomic rename.
-    tempfile.tempdir = order["output"]
+    # By a short name, since the workers' sockets go there, and a socket's path is limited to 107 bytes.
+    tempfile.tempdir = f"/proc/self/fd/{os.open(order['output'], os.O_RDONLY)}"
     getattr(probes, order["probe"])(script, Job(**order["job"]), note, **order["options"])
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import gc
 import hashlib
 import itertools
 import os
@@ -90,6 +91,7 @@ def accumulation(script: ModuleType, job: Job, note: Note, pieces: int) -> None:
         seen.append((x[:, 0] * job.samples).round().long())
 
     nets = before_steps(job, step)
+    torch.manual_seed(0)
     script.accumulate(job, pieces)
     reference = start[0].eval()
     optimizer, path = job.optimizer(reference), [weights(reference)]
@@ -208,6 +210,7 @@ def first_step(script: ModuleType, job: Job, note: Note) -> None:
         die()
 
     before_steps(job, step)
+    gc.collect()  # A fork's first collection copies every page that it visits, which a real start does not pay for.
     start = time.perf_counter()
     script.main(job)
 

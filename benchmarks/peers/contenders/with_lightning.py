@@ -10,12 +10,13 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from torchmetrics import MeanMetric
 
 
 class Classifier(lightning.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job, self.model = job, job.model()
+        self.job, self.model, self.mean = job, job.model(), MeanMetric()
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         loss = cross_entropy(self.model(batch[0]), batch[1])
@@ -26,7 +27,9 @@ class Classifier(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch: list[torch.Tensor]) -> None:
-        self.log("val/loss", cross_entropy(self.model(batch[0]), batch[1]), sync_dist=True)
+        # A metric object, since sync_dist=True rounds the count down when the ranks' shares differ.
+        self.mean.update(cross_entropy(self.model(batch[0]), batch[1], reduction="none"))
+        self.log("val/loss", self.mean)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.job.optimizer(self.model)
