@@ -186,3 +186,11 @@ def test_logging_as_other_libraries_do_is_a_type_error_with_the_remedy(folder, a
     with quiet_run(folder) as run, pytest.raises(TypeError, match=r"run.log\(loss=loss\)") as raised:
         run.log(*arguments)
     assert isinstance(raised.value, errors.UsageError) and logged(folder) == []
+
+
+def test_a_name_that_looks_like_the_start_of_a_row_stays_a_name(folder):
+    name = '},{"step":'
+    with quiet_run(folder) as run:
+        for step in run.steps(3):
+            run.log({name: step, "a},{": 1})
+    assert [(row[name], row["a},{"]) for row in sl.read_run(folder).history] == [(0, 1), (1, 1), (2, 1)]
