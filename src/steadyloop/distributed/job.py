@@ -61,6 +61,15 @@ class GlooGroup(Group):
         assert self.watchdog is not None
         return self.watchdog.unanimous(step)
 
+    def close(self) -> None:
+        """Join the group's threads, which would abort the process if they outlived the interpreter."""
+        # They may need the GIL to drop their last tensors. torch 2.6 holds it while it frees a group, but not while
+        # it frees a backend, so that must go last.
+        backend = self.handle._get_backend(torch.device("cpu"))
+        dist.destroy_process_group(self.handle)
+        del self.handle
+        del backend
+
 
 class Job:
     """This process alone."""
@@ -117,8 +126,7 @@ class DistributedJob(Job):
         if self._failed:  # Destroying a group would wait for collectives that never complete.
             return
         for group in self._groups:
-            dist.destroy_process_group(group.handle)
-            del group.handle  # Joins its threads, which would abort the process if they outlived the interpreter.
+            group.close()
         if self._owns_default_group:
             dist.destroy_process_group()
 
