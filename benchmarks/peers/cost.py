@@ -61,6 +61,11 @@ def measure(
     return result | {"launched": launched, "import": start.noted("imported")["seconds"]}
 
 
+def without_variant(contenders: list[Contender]) -> list[Contender]:
+    """How steadyloop seeds makes a difference only where samples are augmented."""
+    return [contender for contender in contenders if contender.name != "steadyloop-batch"]
+
+
 def steps(contenders: list[Contender], bare: Contender, quick: bool, device: str) -> Iterator[Row]:
     for kind in ("tiny", "mid"):
         for data, options in DATA.items():
@@ -68,7 +73,7 @@ def steps(contenders: list[Contender], bare: Contender, quick: bool, device: str
             count, warm_up = (count // 10 if quick else count), (5 if kind == "mid" else 50)
             job = {"kind": kind, "samples": (count + warm_up) * JOB["batch_size"], **options}
             rounds = interleaved(
-                contenders if options else [bare, *contenders],
+                contenders if options else [bare, *without_variant(contenders)],
                 1 if quick else 11 if (kind, data) == ("tiny", "tensors") else 5,
                 lambda contender, job=job, warm_up=warm_up: measure(contender, "step_time", job, warm_up=warm_up),
             )
@@ -128,6 +133,7 @@ def table(names: list[str], rows: list[str], scratch: Path, quick: bool) -> Iter
         *contenders, bare = (stack.enter_context(Contender(name, scratch)) for name in [*names, "bare"])
         if "step" in rows:
             yield from steps(contenders, bare, quick, "")
+        contenders = without_variant(contenders)
         for name, measured in (("pause", pause), ("resume", resume), ("start", start)):
             if name in rows:
                 yield from measured(contenders, quick)

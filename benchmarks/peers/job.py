@@ -84,6 +84,7 @@ class Job:
     log_every: int = 1
     ballast: int = 0  # MiB
     background: bool = False  # whether a peer uses its asynchronous checkpoint writer
+    seed_each: str = "sample"  # steadyloop's option of that name
     on_model: Callable[[nn.Module], None] = field(default=lambda net: None, repr=False)
 
     def __post_init__(self) -> None:

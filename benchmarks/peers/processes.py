@@ -19,6 +19,7 @@ from launch import PATIENCE
 HERE = Path(__file__).parent
 CONTENDERS = {
     "steadyloop": ("steadyloop", "with_steadyloop"),
+    "steadyloop-batch": ('steadyloop, `seed_each="batch"`', "with_steadyloop"),
     "hand": ("by hand", "by_hand"),
     "lightning": ("Lightning", "with_lightning"),
     "fabric": ("Fabric", "with_fabric"),
@@ -73,6 +74,7 @@ class Contender:
     ) -> Start:
         """Run a job until it ends or dies: forked from a warm process, in a `cold` one, or under torchrun."""
         output = Path(tempfile.mkdtemp(prefix="start-", dir=folder.parent))
+        job = job | {"seed_each": "batch"} if self.name == "steadyloop-batch" else job
         order = {"probe": probe, "job": {"folder": str(folder), **job}, "options": options, "output": str(output)}
         if processes > 1:
             torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]

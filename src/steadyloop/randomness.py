@@ -56,6 +56,12 @@ def seed_cpu(key: int) -> None:
     torch.default_generator.manual_seed(key)
 
 
+def seed_accelerator(key: int) -> None:
+    """Seed the current accelerator device, if it is initialised."""
+    if kind := _active_accelerator():
+        getattr(torch, kind).manual_seed(key)
+
+
 def seed_all(key: int) -> None:
     """Seed Python, NumPy and torch on the CPU and on every accelerator, without initialising one."""
     key = operator.index(key) & _MASK
@@ -119,8 +125,7 @@ def forked(key: int | None = None) -> Iterator[None]:
         if key is not None:
             key = operator.index(key) & _MASK
             seed_cpu(key)
-            if module:
-                module.manual_seed(key)
+            seed_accelerator(key)
         yield
     finally:
         random.setstate(python)

@@ -139,6 +139,26 @@ def test_a_generator_that_the_dataset_shares_with_the_training_loop_is_left_as_i
     assert dataset.numpy.bit_generator.state == before
 
 
+def test_seeding_each_batch_repeats_no_draw_and_resumes_with_any_workers():
+    def draws(workers, start=0, rank=0):
+        loader = Loader(OwnGenerators(), 4, num_workers=workers, seed_each="batch")
+        feed = Feed(loader, 5, start=start, steps=4, rank=rank, world_size=2)
+        return [x for batch, _, _ in feed for x in batch.flatten().tolist()]
+
+    before = np.random.get_state()[1].copy()
+    first = draws(0)
+    assert (np.random.get_state()[1] == before).all()
+    assert len({*first, *draws(0, rank=1)}) == 2 * len(first) == 2 * 8 * 5
+    assert draws(2, start=3) == first[3 * 2 * 5 :]
+
+
+def test_a_position_does_not_carry_over_to_another_way_of_seeding():
+    signatures = [Feed(Loader(Noisy(4), 2, seed_each=each), 5).signature for each in ("sample", "batch")]
+    assert signatures[0] != signatures[1]
+    with pytest.raises(UsageError, match="'sample' or 'batch'"):
+        Loader(Noisy(4), seed_each="epoch")
+
+
 class ReadsBatches(Noisy):
     def __getitems__(self, indices):
         return [(-index, noise()) for index in indices]

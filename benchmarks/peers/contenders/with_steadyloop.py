@@ -11,7 +11,7 @@ def main(job: Job) -> None:
         model = run.parallel(job.model())
         optimizer = job.optimizer(model)
         run.track(model=model, optimizer=optimizer)
-        train = Loader(job.train, job.batch_size, shuffle=True, num_workers=job.workers)
+        train = Loader(job.train, job.batch_size, shuffle=True, num_workers=job.workers, seed_each=job.seed_each)
         valid = Loader(job.valid, job.batch_size)
         for _ in run.epochs(job.epochs):
             for x, y in run.batches(train):

@@ -46,6 +46,8 @@ def check_data(loader: Loader) -> None:
         raise UsageError(f"{' and '.join(given)} each decide the order. Pass only one of them.")
     if "batch_sampler" in samplers and (loader.batch_size not in (1, None) or loader.drop_last):
         raise UsageError("batch_sampler makes the batches itself. Leave out batch_size and drop_last.")
+    if loader.seed_each not in ("sample", "batch"):
+        raise UsageError(f"seed_each is {loader.seed_each!r}. Pass 'sample' or 'batch'.")
     if loader.batch_size is None and loader.drop_last:
         raise UsageError("With batch_size=None there is no short batch to drop. Leave out drop_last.")
 

@@ -69,6 +69,8 @@ class Feed:
         }
         if loader.is_stream:
             self.signature["stream"] = True
+        if loader.seed_each != "sample":
+            self.signature["seed_each"] = loader.seed_each
         for name in ("sampler", "batch_sampler"):
             if (sampler := getattr(loader, name)) is not None:
                 self.signature[name] = type(sampler).__name__

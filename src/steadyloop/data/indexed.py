@@ -55,7 +55,7 @@ class Indexed:
 
     def _read(self) -> Generator[Item, None, None]:
         loader = self._loader
-        reader = SampleReader(loader.source, loader.collate_fn, loader.batched)
+        reader = SampleReader(loader.source, loader.collate_fn, loader.batched, loader.seed_each)
         with Lease(loader, reader, self._plan.key) as pool:
             for batch, size, total in pool.map(self._tasks()):  # noqa: UP028 (pinning makes lists of tuples)
                 yield batch, size, total

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from multiprocessing.context import BaseContext
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import (
@@ -39,6 +39,8 @@ class Loader:
         seed: Decides order and augmentation when the loader is used alone; a `Run` supplies its own keys.
             The default is the initial seed of `generator`, or else `torch.initial_seed()`.
         sharded: Says that the stream or the sampler already yields only this rank's share.
+        seed_each: With "batch", the generators are seeded once for each batch and not for each sample. That is
+            faster for very cheap samples, and as exact on a resume, but the draws change with the process count.
 
     >>> loader = Loader(torch.arange(5), batch_size=2)
     >>> [batch.tolist() for batch in loader]
@@ -67,6 +69,7 @@ class Loader:
         in_order: bool = True,
         seed: int | None = None,
         sharded: bool = False,
+        seed_each: Literal["sample", "batch"] = "sample",
     ) -> None:
         self.dataset = dataset
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
@@ -78,6 +81,7 @@ class Loader:
         self.source = Columns(dataset) if self.batched and Columns.accepts(dataset) else dataset
         # Whether a sharded stream's batch size is that of one process, as a torch DataLoader's is.
         self.per_process = False
+        self.seed_each = seed_each
         check_data(self)
         self._adopt_samplers()
         own_order = self.is_stream or self.sampler is not None or self.batch_sampler is not None

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, default_collate, default_convert
 from steadyloop.data.generators import Generators
 from steadyloop.data.plan import Item, Part
 from steadyloop.data.workers import unchanged
-from steadyloop.randomness import derive
+from steadyloop.randomness import derive, seed_accelerator
 
 _DRAW_NOTHING = (default_collate, default_convert, unchanged)
 
@@ -28,11 +28,12 @@ class Task(NamedTuple):
 class SampleReader:
     """A `Reader` for indexed datasets. Unless `batched`, each index gives a ready-made batch."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], batched: bool, seed_each: str) -> None:
         self.dataset = dataset
         self._collate = collate
         self._batched = batched
         self._by_batch = _reads_batches(dataset)
+        self._seed_once = self._by_batch or seed_each == "batch"
         self._inert = type(dataset) in (list, tuple, range) and collate in _DRAW_NOTHING
 
     @cached_property
@@ -43,7 +44,8 @@ class SampleReader:
     def read_here(self, task: Task) -> Item:
         if self._inert:
             return self[task]
-        with self._generators.borrowed(derive(task.key, "device", task.position, task.part.rank)):
+        with self._generators.borrowed():
+            seed_accelerator(derive(task.key, "device", task.position, task.part.rank))
             return self[task]
 
     def __getitem__(self, task: Task) -> Item:
@@ -61,9 +63,10 @@ class SampleReader:
         low, high, size = part.of(len(indices))
         if not high:
             return None, 0, len(indices)
-        if self._by_batch:
+        if self._seed_once and not self._inert:
             self._generators.seed(derive(key, "batch", position + low))
-            samples = self.dataset.__getitems__(indices[low:high])
+            dataset, ours = self.dataset, indices[low:high]
+            samples = dataset.__getitems__(ours) if self._by_batch else [dataset[index] for index in ours]
         else:
             samples = [self._sample(key, position + i, indices[i]) for i in range(low, high)]
         return self._collated(samples, key, position + low), size, len(indices)
