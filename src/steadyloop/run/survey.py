@@ -145,5 +145,7 @@ def _state(value: Any, known: set[int]) -> Any:
 def _seed_of(generator: Any) -> int | None:
     if isinstance(generator, torch.Generator):
         return generator.initial_seed()
-    entropy = getattr(getattr(getattr(generator, "bit_generator", None), "seed_seq", None), "entropy", None)
+    bits = getattr(generator, "bit_generator", None)
+    sequence = getattr(bits, "seed_seq", getattr(bits, "_seed_seq", None))  # It is public from NumPy 1.25 on.
+    entropy = getattr(sequence, "entropy", None)
     return entropy if isinstance(entropy, int) else None
