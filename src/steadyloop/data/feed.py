@@ -12,6 +12,8 @@ from steadyloop.data.streams import Streamed
 from steadyloop.errors import UsageError, whole_number
 
 if TYPE_CHECKING:
+    import torch
+
     from steadyloop.data.loader import Loader
 
 
@@ -85,6 +87,10 @@ class Feed:
         # Held weakly, so that dropping the iterator, as `break` does, ends the workers at once.
         self._running = weakref.ref(items)
         return items
+
+    def is_on(self, device: torch.device) -> bool:
+        """Whether the batches of the current iteration are sure to be on this device already."""
+        return isinstance(self._source, Indexed) and self._source.device == device
 
     def state(self, done: int) -> Any:
         """What to pass as `state`, with `start=done`, to continue. One batch more may have been taken."""

@@ -7,6 +7,7 @@ from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
@@ -27,6 +28,7 @@ class Indexed:
     """The source of a feed over an indexed dataset."""
 
     notice = None
+    device: torch.device | None = None
 
     def __init__(self, loader: Loader, plan: Plan) -> None:
         self._loader, self._plan = loader, plan
@@ -50,6 +52,7 @@ class Indexed:
         table = as_table(loader.source) if loader.batched and loader.collate_fn is default_collate else None
         if table is None:
             return self._read()
+        self.device = table.device
         items = self._select(table) if self._sampler is None else self._select_drawn(table)
         return (pinned(item) for item in items) if wants_pinning(loader) else items
 

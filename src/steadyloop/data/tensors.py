@@ -54,7 +54,7 @@ class Table:
 
     def __init__(self, source: Any, tensors: list[Tensor], subsets: list[Subset[Any]]) -> None:
         self.select = _selector(source, tensors)
-        self._device = tensors[0].device
+        self.device = tensors[0].device
         self._length = len(tensors[0])
         self._subsets = [np.asarray(_on_cpu(subset.indices), dtype=np.int64) for subset in subsets]
 
@@ -64,7 +64,7 @@ class Table:
             indices = subset[indices]
         if indices.min() < 0:
             indices = np.where(indices < 0, indices + self._length, indices)
-        return torch.from_numpy(indices).to(self._device)
+        return torch.from_numpy(indices).to(self.device)
 
 
 def as_table(dataset: Any) -> Table | None:

@@ -143,9 +143,12 @@ class Ledger:
         row = self.open
         for name, value in values.items():
             kind = type(value)
-            if kind is torch.Tensor and value.is_cpu and value.numel() == 1:
-                value = value.item()
-                kind = type(value)
+            if kind is torch.Tensor and value.is_cpu:
+                try:
+                    value = value.item()
+                    kind = type(value)
+                except RuntimeError:  # It has several elements, as `capture` will say.
+                    pass
             if (kind is float or kind is int) and name in self._names and name not in row:
                 row[name] = value
             else:

@@ -123,6 +123,7 @@ class Loops:
         parts, meeting = self._parts, self._meeting
         cursor, ledger, journal, device = parts.cursor, parts.ledger, parts.journal, parts.device
         is_data, clock = loop.kind == "batches", time.monotonic
+        in_place = isinstance(self._feed, Feed) and self._feed.is_on(device)
         meeting.batches = int(length) if 0 < length < math.inf else None
         with self._running(loop):
             if meeting.stopping:
@@ -131,7 +132,8 @@ class Loops:
             journal.begin_iteration()
             for item, _, total in items:
                 if is_data:
-                    item = to_device(item, device)
+                    if not in_place:
+                        item = to_device(item, device)
                     meeting.samples += total
                     parts.stopwatch.data += clock() - ended
                 if pending and not self._boundary(loop):

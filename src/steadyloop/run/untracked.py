@@ -7,7 +7,7 @@ import threading
 import weakref
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -29,7 +29,7 @@ class OptimizerLookout:
         self._hook = register_optimizer_step_post_hook(self._stepped)
 
     def _stepped(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():  # Reading the step would compile the optimizer anew for each.
+        if is_dynamo_compiling():  # Reading the step would compile the optimizer anew for each.
             return
         cursor, key = self._parts.cursor, id(optimizer)
         seen = self._first_seen.get(key)
