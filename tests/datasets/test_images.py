@@ -228,6 +228,13 @@ def test_the_sets_of_a_folder_are_kept(tmp_path, train, other, kept):
     assert (data.classes, examples(*sets(data))) == (("cat", "dog"), expected(GREY))
 
 
+@pytest.mark.parametrize("part", ["", "train"])
+def test_a_class_without_images_is_named(tmp_path, capsys, part):
+    (write_folders(tmp_path / part) / "bird").mkdir()
+    assert read_images(tmp_path).classes == ("cat", "dog")
+    assert capsys.readouterr().err.count("without images are left out: 'bird'") == 1
+
+
 def test_a_train_can_be_a_class(tmp_path):
     assert read_images(write_folders(tmp_path, classes=("bus", "train"))).classes == ("bus", "train")
 

@@ -109,6 +109,30 @@ def test_a_midnight_that_closes_its_day_is_the_start_of_the_next(read, midnight,
     assert series.values.tolist() == list(range(7))[::order]
 
 
+def test_midnights_close_their_days_also_when_the_days_are_out_of_order(read):
+    times = [f"2024-01-{day} {hour % 24:02}:00" for day in (12, 10, 11) for hour in range(1, 25)]
+    series = read(rows(*times))
+    assert series.times[0] == np.datetime64("2024-01-10T01")
+    assert series.values.tolist() == [*range(24, 72), *range(24)]
+
+
+def test_midnights_close_their_days_also_in_a_spreadsheets_day_numbers(read):
+    series = read(rows(*(day + part for day in (45302, 45303) for part in (0.25, 0.5, 0.75, 0))))
+    assert np.array_equal(series.times, np.datetime64("2024-01-11T06") + 6 * np.arange(8))
+    assert series.values.tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("when", ["%d %B %Y", "%B %d %Y", "%d-%b-%y", "%d/%m/%y", "%m/%d/%y"])
+def test_every_month_is_read_by_its_name_or_with_a_short_year(read, when):
+    days = [datetime(year, month, 15) for year in (2018, 2019, 2020) for month in range(1, 13)]
+    assert read(rows(*(day.strftime(when) for day in days))).times.astype("datetime64[us]").tolist() == days
+
+
+def test_day_first_settles_that_a_short_year_comes_last(read):
+    series = read(rows("24-01-13", "24-01-14"), day_first=True)
+    assert series.times.astype("datetime64[us]").tolist() == [datetime(2013, 1, 24), datetime(2014, 1, 24)]
+
+
 def test_shuffled_rows_are_sorted_and_their_midnights_left_alone(read):
     header, *lines = table().splitlines()
     for seed in range(20):
@@ -213,6 +237,8 @@ REFUSALS = [
     ),
     (rows("13/01/2024", "01/14/2024"), {}, "line 2 has the day first, but .* line 3 has the month first"),
     (rows("12/01/2024", "13/01/2024"), {"day_first": False}, "'13/01/2024' on line 3 .*--day-first"),
+    (rows("24-01-13", "24-01-14"), {}, "'24-01-13' on line 2 may be 2024-01-13 or 2013-01-24.*--day-first true"),
+    (table(sep=" "), {}, "no column of readings.*commas, semicolons or tabs"),
     (rows("31/12/68", "01/01/69"), {}, "four-digit years"),
     ("t;y\n1;15\n2;1.234", {}, "'1.234' on line 3 may be 1.234 or 1234.*--decimal"),
     ('t,y\n1,15\n2,"1,234"', {}, "'1,234' on line 3 may be 1234 or 1.234"),

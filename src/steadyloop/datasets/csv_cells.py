@@ -43,7 +43,7 @@ _SPELLED = {
     )
     for mark, point, group in ((".", r"\.", ","), (",", ",", r"\."))
 }
-MONTHS = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|tember|t|ober|ember)?"
+MONTHS = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|ember|e|y|ust|tember|t|ober)?"
 CLOCK = re.compile(
     r"(?<![\d:+])(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?|(?= ?[ap]\.?m))"
     r" ?(?:(?P<half>[ap])\.?m\b\.?)? ?(?P<zone>z\b|[a-z]{3,4}\b)? ?(?P<offset>[-+]\d\d?(?::?\d\d)?)?(?![\d:])"

@@ -36,7 +36,7 @@ def read_dates(column: Column, day_first: bool | None, notes: list[str]) -> Time
     firsts = np.unique(codes, return_index=True)[1]
     parsed = [_read_clock(column, row, text) for row, text in zip(firsts, texts, strict=True)]
     clocks = np.array([clock for clock, _ in parsed], "timedelta64[us]")[codes]
-    times: Times = _mend_midnights(column, days, clocks, notes) + clocks
+    times: Times = mend_midnights(column, days, clocks, notes) + clocks
     zones = {zone: firsts[code] for code, (_, zone) in reversed(list(enumerate(parsed)))}
     if len(zones) == 1 or (clocks == clocks[0]).all():
         # Daily readings at one local hour stay a day apart when summer time starts.
@@ -120,12 +120,26 @@ def _read_days(column: Column, texts: list[str], codes: NDArray[Any], day_first:
                 "(--day-first true) or to false for the second (--day-first false)."
             )
         day_first = not failed[True].any()
+        # Read with the year last, the days of 24-01-13, 24-01-14 would pass for years.
+        if _fits_better(other := parse(("%y/%m/%d",), clear), readings[day_first]):
+            raise column.error(
+                f"day and year are ambiguous: {column.at(0)} may be {other[0]} or {readings[day_first][0]}. Write "
+                f"four-digit years, or for the second set day_first (--day-first {str(day_first).lower()})."
+            )
     days = readings[day_first]
     short = np.array([not re.search(r"\d{4}", text) for text in texts])
     late, early = short & (days >= np.datetime64("2060")), short & (days < np.datetime64("1980"))
     if late.any() and early.any():
         raise column.error(f"the centuries of {first(late)} and {first(early)} are unclear. Write four-digit years.")
     return days
+
+
+def _fits_better(days: Times, rival: Times) -> bool:
+    """Whether `days` all exist, are in order, and lie much closer together than `rival`."""
+    if np.isnat(days).any():
+        return False
+    steps = np.diff(days).astype(np.int64)
+    return bool(((steps >= 0).all() or (steps <= 0).all()) and 2 * abs(steps.sum()) < np.ptp(rival.astype(np.int64)))
 
 
 def _read_clock(column: Column, row: int, text: str) -> tuple[int, int | str]:
@@ -150,7 +164,7 @@ def _read_clock(column: Column, row: int, text: str) -> tuple[int, int | str]:
     return clock, 60 * _ZONE_HOURS[zone] if zone in _ZONE_HOURS else zone
 
 
-def _mend_midnights(column: Column, days: Times, clocks: NDArray[np.timedelta64], notes: list[str]) -> Times:
+def mend_midnights(column: Column, days: Times, clocks: NDArray[np.timedelta64], notes: list[str]) -> Times:
     """Meters stamp the end of an interval, and some write the end of a day as 00:00 of that same day."""
     steps = np.diff(days + clocks).astype(np.int64)
     order = np.arange(len(days))[:: -1 if (steps < 0).sum() > (steps > 0).sum() else 1]
@@ -166,7 +180,9 @@ def _mend_midnights(column: Column, days: Times, clocks: NDArray[np.timedelta64]
     mended = days.copy()
     mended[moved] += DAY
     backward = np.diff((mended + clocks)[order]).astype(np.int64) < 0
-    if backward.mean() > 0.1 or np.isin(before[backward], moved).any():
+    # Whole days may be out of order, as after a sort by text, if each of them ends with its midnight.
+    habit = len(closing) > 1 and not len(opening)
+    if backward.mean() > 0.1 or (not habit and np.isin(before[backward], moved).any()):
         return days
     notes.append(
         f"{len(moved):,} row(s) at 00:00 carry the date of the day that they end, such as {column.at(closing[0])}. "

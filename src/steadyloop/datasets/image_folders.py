@@ -34,6 +34,8 @@ def find_images(root: Path) -> dict[str, list[tuple[Path, str]]]:
         images = _by_class(root)
         filled = {name for _, name in images}
         inner = root / images[0][0].relative_to(root).parts[0] if len(filled) == 1 else None
+        if filled:
+            _say_empty(root, images)
         if inner and _by_class(inner):
             # Unpacking an archive often adds a folder around everything.
             return find_images(inner)
@@ -76,8 +78,16 @@ def _given_sets(root: Path, folders: list[Path]) -> dict[str, list[tuple[Path, s
             say(f"In {root}, {listed(others)} is left out: it is no train, val or test folder with a folder per class.")
         if loose := [file for folder in found for file in _entries(folder)[1]]:
             say(f"In {root}, images outside the class folders are left out: {listed([f.name for f in loose], 3)}.")
+        for folder, images in found.items():
+            _say_empty(_unwrapped(folder), images)
         return {name: sets[name] for name in PART_NAMES if name in sets}
     return {}
+
+
+def _say_empty(root: Path, images: list[tuple[Path, str]]) -> None:
+    filled = {name for _, name in images}
+    if empty := [folder.name for folder in _entries(root)[0] if _name(folder.name) not in filled]:
+        say(f"In {root}, folders without images are left out: {listed(empty)}.")
 
 
 def _unwrapped(folder: Path) -> Path:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadyloop.datasets.csv_cells import Column, marks_that_fit, plain_name, read_numbers
-from steadyloop.datasets.csv_dates import COMPACT, read_dates
+from steadyloop.datasets.csv_dates import COMPACT, mend_midnights, read_dates
 from steadyloop.datasets.csv_table import Table, read_table
 from steadyloop.datasets.time_grid import to_grid
 from steadyloop.errors import DataError, UsageError
@@ -193,6 +193,11 @@ def _find_value(table: Table, time_columns: Sequence[int]) -> int:
     found = [index for index, kind in enumerate(table.kinds) if kind == "number" and index not in time_columns]
     if len(found) > 1:
         found = [index for index in found if not _counts_rows(table, index)] or found
+    if not found and len(table.names) == 1:
+        raise DataError(
+            f"Found no column of readings in {table.path}, only {_columns(table)}. Add one, with commas, semicolons "
+            "or tabs between the columns, or set value (--value) if this one holds the readings."
+        )
     if not found:
         raise DataError(
             f"Found no column of readings in {table.path}. Add one, or set value (--value) to one of these: "
@@ -249,6 +254,8 @@ def _read_times(
         if plain_name(column.name).startswith(("date", "datum")) and 20_000 < times.min() <= times.max() < 80_000:
             times = np.datetime64("1899-12-30", "us") + np.rint(times * 86_400).astype("timedelta64[s]")
             notes.append(f"The dates are read as a spreadsheet's day numbers: {column.at(0)} is {_shown(times[0])}.")
+            clocks = times - (days := times.astype("datetime64[D]"))
+            times = mend_midnights(column, days, clocks, notes) + clocks
         return column, times
     return column, read_dates(column, day_first, notes)
 
