@@ -7,7 +7,7 @@ import torchdiffeq
 from torch import nn
 
 from steadyloop import ode
-from steadyloop.errors import MissingExtraError, UsageError
+from steadyloop.errors import MissingExtraError, NonFiniteError, UsageError
 
 RK4 = {"method": "rk4", "options": {"step_size": 0.25}}
 
@@ -139,3 +139,17 @@ def test_a_missing_solver_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchdiffeq", None)
     with pytest.raises(MissingExtraError, match="'ode' extra"):
         ode.odeint(Dynamics(), torch.ones(8), [0, 1])
+
+
+@pytest.mark.parametrize("adjoint", [True, False])
+def test_a_solve_that_blows_up_names_the_remedy(adjoint):
+    with pytest.raises(NonFiniteError, match="Lower the learning rate") as caught:
+        ode.odeint(Growth(), torch.tensor([math.inf]), [0, 1], adjoint=adjoint)
+    assert isinstance(caught.value, AssertionError)
+
+
+def test_a_counted_backward_solve_that_blows_up_names_the_remedy():
+    func = Growth()
+    end = ode.odeint(func, torch.ones(1, dtype=torch.float64), [0, 1])[-1]
+    with pytest.raises(NonFiniteError, match="Lower the learning rate"), ode.count_evaluations(func):
+        (math.inf * end).sum().backward()

@@ -11,11 +11,28 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-from steadyloop.errors import UsageError, import_extra
+from steadyloop.errors import NonFiniteError, UsageError, import_extra
 
 __all__ = ["Evaluations", "count_evaluations", "make_seminorm", "odeint"]
 
 State = TypeVar("State", bound=Tensor | tuple[Tensor, ...])
+
+
+class _DivergedError(NonFiniteError, AssertionError):
+    """Still an AssertionError, since scripts written for torchdiffeq catch that to skip a batch."""
+
+
+@contextlib.contextmanager
+def _explaining_divergence() -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        if not str(error).startswith(("underflow in dt", "non-finite values in state")):
+            raise
+        raise _DivergedError(
+            f"The ODE solver cannot go on ({str(error).partition(':')[0]}): the state or its rate of change has "
+            "blown up. Lower the learning rate, clip the gradients or loosen rtol and atol."
+        ) from error
 
 
 def odeint(
@@ -60,7 +77,8 @@ def odeint(
         raise UsageError(f"t must hold a start and at least one more time, such as [0, 1], but is {t.tolist()}.")
     shared = {"method": method, "rtol": rtol, "atol": atol, "options": options}
     if not adjoint:
-        return cast(State, torchdiffeq.odeint(func, y0, t, **shared))
+        with _explaining_divergence():
+            return cast(State, torchdiffeq.odeint(func, y0, t, **shared))
 
     if not isinstance(func, nn.Module) and adjoint_arguments.get("adjoint_params") is None:
         raise UsageError(
@@ -78,7 +96,9 @@ def odeint(
         backward = {name: value for name, value in options.items() if name != "norm"}
     if seminorm:
         backward = {"norm": "seminorm", **backward}
-    return cast(State, torchdiffeq.odeint_adjoint(func, y0, t, **shared, adjoint_options=backward, **adjoint_arguments))
+    with _explaining_divergence():
+        path = torchdiffeq.odeint_adjoint(func, y0, t, **shared, adjoint_options=backward, **adjoint_arguments)
+    return cast(State, path)
 
 
 @dataclass
@@ -119,7 +139,7 @@ def count_evaluations(*funcs: nn.Module) -> Iterator[Evaluations]:
         else:
             counts.forward += 1
 
-    with contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks, _explaining_divergence():
         for func in dict.fromkeys(funcs):
             hooks.enter_context(func.register_forward_pre_hook(count))
         yield counts
