@@ -94,6 +94,13 @@ def test_failed_and_nan_trials_are_recorded_and_the_sweep_goes_on(folder):
         assert text in error
 
 
+def test_a_trial_with_unreadable_data_gives_the_message_and_no_traceback(folder, tmp_path, capsys):
+    with pytest.raises(UsageError, match=r"absent\.csv: No such file"):
+        work(lambda params, trial: sl.datasets.read_series(tmp_path / "absent.csv"), folder, 6)
+    said = "".join(capsys.readouterr())
+    assert "Trial 0 failed. DataError" in said and "Traceback" not in said
+
+
 def test_a_broken_script_does_not_use_up_the_trials(folder):
     with pytest.raises(UsageError, match=r"5 trials failed.*KeyError: 'y'"):
         work(lambda params, trial: params["y"], folder, 100)

@@ -93,7 +93,8 @@ class Attempt:
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"[:2000]
             self.raised = not isinstance(error, FloatingPointError)
-            if self.raised and self._fatal is None:
+            # Our own errors name their cause, which the record of the trial shows.
+            if self.raised and self._fatal is None and not isinstance(error, SteadyloopError):
                 self._console.say(describe(error), "error")
         with self._ending_if_alone(str(self._fatal) if self._fatal else failure):
             outcomes = self._job.group.exchange((self._fatal, failure), "the end of a trial")
