@@ -1,5 +1,7 @@
 """torchmetrics under a run, against scikit-learn and against runs that were never killed."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -133,6 +135,39 @@ def test_metrics_count_each_sample_once_on_any_ranks_before_and_after_a_kill(fol
         assert "['pearson'] cannot be merged" in output
     else:
         assert row["pearson"] == pytest.approx(np.corrcoef(SCORES, LABELS)[0, 1], abs=1e-6)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (3, 2)])
+def test_lists_can_be_gathered_right_after_a_resume_on_other_ranks(folder, before, after, preloaded):
+    script = command("list_metrics_on_ranks.py", folder)
+    first = run_ranks(before, script)[0]
+    outputs = run_ranks(after, script)
+    assert all(f"auroc={EXPECTED['auroc']:.6f};" in output for output in outputs)
+    if after < before:
+        assert "['metrics.mrr'] cannot be merged" in outputs[0]
+    else:
+        assert re.findall("mrr=.*;", outputs[1]) == re.findall("mrr=.*;", first) != []
+
+
+def test_an_update_below_a_late_break_counts_once(folder, reference):
+    def script(folder, die=None):
+        with quiet_run(folder) as run:
+            metric = MeanMetric()
+            run.track(it=metric)
+            outliving = iter(run.batches(loader()))
+            for scores, _ in outliving:
+                metric.update(scores)
+                if run.batch == 1:
+                    break
+            metric.update(SCORES)
+            for _ in run.steps(2):
+                die_at(run, die)
+            run.log(it=metric.compute())
+
+    script(reference)
+    killed(script, folder, 3)
+    script(folder)
+    assert_same_run(folder, reference)
 
 
 def test_evaluate_computes_a_returned_metric_over_all_batches_and_resets_it():

@@ -72,11 +72,15 @@ def restore_metrics(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
     return left
 
 
+def _is_batches(state: Any) -> bool:
+    return isinstance(state, list) and all(isinstance(item, torch.Tensor) and item.ndim for item in state)
+
+
 def _pack(state: Any) -> Any:
     """A list gains a tensor with each batch. Joined, it takes one entry of a checkpoint instead of thousands."""
     if isinstance(state, torch.Tensor):
         return state.detach()
-    if not isinstance(state, list) or not all(isinstance(item, torch.Tensor) and item.ndim for item in state):
+    if not _is_batches(state):
         return state
     runs = [list(run) for _, run in itertools.groupby(state, lambda x: (x.dtype, x.device, x.shape[1:]))]
     return {"joined": [torch.cat(run).detach() for run in runs], "lengths": [list(map(len, run)) for run in runs]}
@@ -89,19 +93,27 @@ def _unpack(state: Any) -> Any:
 
 
 def empty_metrics(module: nn.Module) -> None:
-    for _, metric in _metrics_in(module):
-        if _is(metric, "Metric"):
-            metric.reset()
+    """Drop the samples, but leave each list its items: the ranks must agree on their count and type to gather."""
+    metrics = [metric for _, metric in _metrics_in(module) if _is(metric, "Metric")]
+    states = [(metric, key, getattr(metric, key)) for metric in metrics for key in metric._defaults]
+    hollow = [(metric, key, [item[:0] for item in state]) for metric, key, state in states if _is_batches(state)]
+    for metric in metrics:
+        metric.reset()
+    for metric, key, state in hollow:
+        setattr(metric, key, state)
 
 
 @fitting("the metrics")
-def merge_metrics(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
-    """Add another rank's `metric_states`, and return the metrics whose states have no rule for that."""
+def merge_metrics(module: nn.Module, saved: Mapping[str, Any], *, alone: bool) -> list[str]:
+    """Add another rank's `metric_states`, and return the metrics whose states have no rule for that.
+
+    `alone` says that no other rank remains.
+    """
     left = []
     for name, metric in _metrics_in(module):
         if name not in saved or not saved[name]["bookkeeping"].get("_update_count"):
             continue
-        merged = {key: _merged(metric, key, _unpack(state)) for key, state in saved[name]["states"].items()}
+        merged = {key: _merged(metric, key, _unpack(state), alone) for key, state in saved[name]["states"].items()}
         if any(state is None for state in merged.values()):
             left.append(name)
             continue
@@ -111,14 +123,16 @@ def merge_metrics(module: nn.Module, saved: Mapping[str, Any]) -> list[str]:
     return left
 
 
-def _merged(metric: Any, key: str, theirs: Any) -> Any:
+def _merged(metric: Any, key: str, theirs: Any, alone: bool) -> Any:
     ours, reduce = getattr(metric, key, None), metric._reductions.get(key)
+    is_joined = getattr(reduce, "__name__", None) == "dim_zero_cat"
     if isinstance(ours, list) and isinstance(theirs, list):
-        return ours + theirs
+        # Any other list is gathered item by item, so it must not outgrow those of the other ranks.
+        return ours + theirs if is_joined or alone else None
     if reduce is None or not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
         return None
     pair = [ours, theirs.to(ours.device)]
-    if getattr(reduce, "__name__", None) == "dim_zero_cat":
+    if is_joined:
         return reduce(pair)
     return reduce(torch.stack(pair)) if ours.shape == theirs.shape else None
 

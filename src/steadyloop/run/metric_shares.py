@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from steadyloop.checkpoint.encoding import copy_value
 from steadyloop.distributed.group import Group
 from steadyloop.errors import CheckpointError, DamagedCheckpointError, ResumeError
 from steadyloop.folder.shelf import SavedCheckpoint
@@ -30,7 +31,8 @@ def _restore(
 ) -> list[str]:
     count = saved.meta["world_size"]
     modules = {name: module for name, module in modules.items() if name in extras["modules"]}
-    states = _states(extras)
+    # Metrics add in place, and after a late break the same states are restored once more.
+    states = copy_value(_states(extras), "metrics")
     absent = [_label(name, x) for name, module in modules.items() for x in restore_metrics(module, states[name])]
     holders = {name: module for name, module in modules.items() if states[name]}
     if group.rank >= count:  # It has read rank 0's, which would count twice.
@@ -39,7 +41,8 @@ def _restore(
     unmerged: set[str] = set()
     for rank in range(group.world_size, count) if holders and group.rank == 0 else ():
         theirs = _states(saved.read_rest(rank, devices=True)["extras"])
-        unmerged |= {_label(name, x) for name, module in holders.items() for x in merge_metrics(module, theirs[name])}
+        for name, module in holders.items():
+            unmerged |= {_label(name, x) for x in merge_metrics(module, theirs[name], alone=group.world_size == 1)}
     warnings = []
     if absent:
         warnings.append(
@@ -55,7 +58,7 @@ def _restore(
 
 
 def _states(extras: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: found.get("metrics", {}) for name, found in extras["modules"].items()}  # Early releases saved none.
+    return {name: found.get("metrics", {}) for name, found in extras["modules"].items()}  # Format 1 may lack them.
 
 
 def _label(name: str, inner: str) -> str:
