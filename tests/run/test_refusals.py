@@ -216,6 +216,27 @@ def test_a_changed_rate_continues_at_the_same_point_of_its_schedule(folder, refe
     assert rates(folder, None, schedule, lr=0.01)[3:] == pytest.approx(rates(reference, None, schedule, lr=0.01)[3:])
 
 
+def leaping_to(count):
+    class Leaping(lr_scheduler.ExponentialLR):
+        def step(self):
+            super().step()
+            self.last_epoch = self.last_epoch and count
+
+    return lambda optimizer, _: Leaping(optimizer, 0.5)
+
+
+def test_a_schedule_too_long_to_step_anew_keeps_its_share_of_a_changed_rate(folder, capsys):
+    killed(rates, folder, 3, leaping_to(10**15), lr=1.0)
+    assert rates(folder, None, leaping_to(10**15), lr=4.0)[3:] == [0.5, 0.25, 0.125]
+    assert "scheduler: not stepped anew" in capsys.readouterr().err
+
+
+def test_a_schedule_with_no_count_to_step_to_is_refused(folder):
+    killed(rates, folder, 3, leaping_to(math.inf), lr=1.0)
+    with pytest.raises(sl.errors.ResumeError, match="the saved schedule"):
+        rates(folder, None, leaping_to(math.inf), lr=4.0)
+
+
 def test_a_finished_cosine_schedule_follows_its_longer_curve(folder):
     def cosine(optimizer, config):
         return lr_scheduler.CosineAnnealingLR(optimizer, config["steps"])

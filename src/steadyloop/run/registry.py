@@ -243,7 +243,11 @@ class Registry:
                 raise ResumeError(f"Cannot resume with the saved {name!r}: {error}. {_REMEDY}") from error
         members = {label: x for name in names for label, x in members_of(name, self.objects[name]).items()}
         if use_new_settings:
-            changes += rerun_schedules(members, self._settings, changed)
+            try:
+                with fitting("the new settings"):
+                    changes += rerun_schedules(members, self._settings, changed)
+            except CheckpointError as error:
+                raise ResumeError(f"Cannot resume with the saved schedule: {error}. {_REMEDY}") from error
         restore_gradients(self._parameters(members), saved, group)
         return changes
 

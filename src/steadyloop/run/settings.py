@@ -14,6 +14,8 @@ from steadyloop.checkpoint.encoding import copy_value
 
 # A scheduler's own results. They follow from the settings, and are not settings themselves.
 _DERIVED = ("_last_lr", "last_epoch", "_step_count", "best")
+# The count comes from a file, and a script may set it to anything, as by `scheduler.step(tokens)`.
+MAX_RERUN_STEPS = 10_000_000
 
 
 def settings_of(value: Any) -> dict[str, Any] | None:
@@ -103,13 +105,19 @@ def rerun_schedules(objects: Mapping[str, Any], settings: Mapping[str, Any], cha
             continue
         before = [float(group["lr"]) for group in optimizer.param_groups]
         counts = {name: _position(own[name].state_dict()) - _position(settings[name]["state"]) for name in own}
+        if (most := max(counts.values())) > MAX_RERUN_STEPS:
+            results.append(
+                f"{', '.join(own)}: not stepped anew, since the count is past {MAX_RERUN_STEPS:,}. "
+                "The rate keeps its share of the base rate."
+            )
+            continue
         for name, scheduler in own.items():
             scheduler.load_state_dict(copy_value(settings[name]["state"], name))
             for group, rate in zip(optimizer.param_groups, settings[name]["rates"], strict=False):
                 group["lr"] = copy_value(rate, name)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about stepping a scheduler before its optimizer
-            for index in range(max(counts.values())):
+            for index in range(most):
                 for name, scheduler in own.items():
                     if index < counts[name]:
                         scheduler.step()
