@@ -61,10 +61,8 @@ class SavedCheckpoint:
 
     def read(self, name: str, rank: int = 0, layout: Layout = lambda path: None, devices: bool = False) -> Any:
         """A rank's state of one object, or rank 0's if it has none of its own. Sharded tensors follow `layout`."""
-        from steadyloop.checkpoint.shards import (
-            MalformedPiecesError,
-            from_pieces,
-        )  # Listing checkpoints needs no torch.
+        # Listing checkpoints needs no torch.
+        from steadyloop.checkpoint.shards import MalformedPiecesError, from_pieces
 
         saved = self.ranks_of(name)
         own = part_name(name, rank) if part_name(name, rank) in saved else name
