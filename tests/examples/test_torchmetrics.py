@@ -215,3 +215,11 @@ def test_logging_a_metric_says_what_to_write(folder):
                 run.log(acc=metric)
         with pytest.raises(UsageError, match=r"compute\(\)"):
             run.log(collection())
+
+
+def test_an_added_rank_takes_part_in_a_compute_that_the_replay_repeats(folder):
+    script = command("metric_between_loops.py", folder)
+    outputs = [*run_ranks(1, script), *run_ranks(2, script)]
+    values = [line for output in outputs for line in output.splitlines() if line.startswith("AUROC")]
+    assert len(values) == 3 and len(set(values)) == 1
+    assert sl.read_run(folder).status == "finished"

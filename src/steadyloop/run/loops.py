@@ -300,8 +300,8 @@ class Loops:
         if not cursor.replaying:
             # Between outermost loops the replay has whole checkpoints.
             journal.begin(cursor.stretch, held, registry.small_states() if cursor.outer else {}, late=late)
-        elif (states := journal.replay(cursor.stretch)) and not self._resume.is_added_rank:
-            registry.restore_small_states(states)
+        elif states := journal.replay(cursor.stretch):
+            registry.restore_small_states(states, is_added=self._resume.is_added_rank)
 
     def settle_after_break(self) -> None:
         """Write the checkpoint of a broken loop now, if the script shows that it has gone on. All ranks call this."""

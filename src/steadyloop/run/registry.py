@@ -26,7 +26,7 @@ from steadyloop.data.cycle import Cycle
 from steadyloop.distributed.group import Group
 from steadyloop.errors import CheckpointError, ResumeError, UsageError
 from steadyloop.folder.shelf import SavedCheckpoint
-from steadyloop.metrics.torch_metrics import metric_states, restore_metrics
+from steadyloop.metrics.torch_metrics import empty_metrics, metric_states, restore_metrics
 from steadyloop.optim.ema import EMA
 from steadyloop.optim.stepper import Stepper
 from steadyloop.randomness import GENERATORS, derive
@@ -161,8 +161,11 @@ class Registry:
         states |= {name: settings_of(x) for name, x in self._optimizers().items()}
         return dict(copy_value(states | self.metric_states(), "tracked"))
 
-    def restore_small_states(self, states: Mapping[str, Any]) -> None:
+    def restore_small_states(self, states: Mapping[str, Any], *, is_added: bool) -> None:
+        """An added rank has read rank 0's, and takes only what its metrics need to be gathered."""
         for name, state in copy_value(states, "tracked").items():
+            if is_added and not name.endswith(_METRICS):
+                continue
             value = self._members.get(name.removesuffix(_METRICS))
             with contextlib.suppress(CheckpointError, ResumeError):  # The place reports what does not fit.
                 if isinstance(value, Optimizer):
@@ -172,6 +175,8 @@ class Registry:
                     load_state(value, state)
                 elif name.endswith(_METRICS) and (module := module_of(value)) is not None:
                     restore_metrics(module, state)
+                    if is_added:
+                        empty_metrics(module)
 
     def unowned_parameters(self) -> list[str]:
         """The optimizers that train a tensor which no tracked object would save."""
