@@ -97,6 +97,8 @@ class Faults:
         self.left, self.code, self.lasting, self.hit = nth, code, lasting, None
         for name in ("fsync", "rename", "replace", "mkdir", "rmdir", "unlink"):
             patch.setattr(os, name, self.guard(name, getattr(os, name)))
+            if hasattr(getattr(Path, "_accessor", None), name):  # Python 3.10's pathlib keeps the functions it found.
+                patch.setattr(Path._accessor, name, getattr(os, name))
         real_open, guard = Path.open, self.guard
 
         class File(io.FileIO):

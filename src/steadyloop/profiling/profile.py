@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map_only
 
 from steadyloop.distributed.wrappers import plain_modules, unwrap, without_ddp
@@ -181,7 +182,9 @@ def _prepare(
     leaves: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     copies: dict[int, Tensor] = {}
 
-    def copy(tensor: Tensor) -> Tensor:
+    def copy(tensor: Tensor | PackedSequence) -> Any:
+        if isinstance(tensor, PackedSequence):  # torch 2.7 takes it for a leaf.
+            return tensor._replace(data=copy(tensor.data))
         # One copy for each tensor, since attention layers test `query is key`.
         if id(tensor) not in copies:
             fresh = tensor.detach().clone()
@@ -191,7 +194,7 @@ def _prepare(
             copies[id(tensor)] = fresh
         return copies[id(tensor)]
 
-    inputs, named = tree_map_only(Tensor, copy, arguments)
+    inputs, named = tree_map_only((Tensor, PackedSequence), copy, arguments)
 
     def one_pass() -> None:
         result = model(*inputs, **named)
