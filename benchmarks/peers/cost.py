@@ -74,7 +74,7 @@ def steps(contenders: list[Contender], bare: Contender, quick: bool, device: str
             job = {"kind": kind, "samples": (count + warm_up) * JOB["batch_size"], **options}
             rounds = interleaved(
                 contenders if options else [bare, *without_variant(contenders)],
-                1 if quick else 11 if (kind, data) == ("tiny", "tensors") else 5,
+                1 if quick else 11 if (kind, data) == ("tiny", "tensors") else 7,
                 lambda contender, job=job, warm_up=warm_up: measure(contender, "step_time", job, warm_up=warm_up),
             )
             yield row(f"{device}Step: {kind}, {data}", "µs", rounds, "step", 1e6)

@@ -25,6 +25,7 @@ from torch.nn.functional import cross_entropy
 
 Note = Callable[..., None]
 MIB = 2**20
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def die(*_: object) -> None:
@@ -113,6 +114,11 @@ def accumulation(script: ModuleType, job: Job, note: Note, pieces: int) -> None:
 def step_time(script: ModuleType, job: Job, note: Note, warm_up: int) -> None:
     """From the end of the warm-up until evaluation begins, so work put off to the end of the pass counts."""
     numbers, started, hooks = itertools.count(), [], []
+    # Whether glibc hands the gradients' memory back to the system at each step depends on the heap's history, and
+    # changes the mid model's step by a quarter. Here it never does.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_TRIM_THRESHOLD, 1024 * MIB)
+        mallopt(M_MMAP_THRESHOLD, 32 * MIB)
 
     def now() -> float:
         if job.device == "cuda":
