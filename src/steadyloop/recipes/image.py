@@ -189,7 +189,7 @@ def train(cfg: Config, folder: str | Path = "runs/image", *, fresh: bool = False
             run.evaluate(ema.module, valid, score)
 
         test = run.evaluate(ema.module, sl.Loader(data.test, batch_size=512), score, name="test")
-        run.print(f"test/acc {test['acc']:.2%} on {len(data.test)} held-out images. The run is in {run.folder}")
+        run.print(f"test/acc {test['acc']:.2%} on {len(data.test)} held-out images. The run is in {folder}")
 
 
 if __name__ == "__main__":
