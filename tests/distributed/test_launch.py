@@ -3,8 +3,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch.torch_version import TorchVersion
 
 from steadyloop.distributed.launch import detect, restarted
+from steadyloop.distributed.parallel import shard
 from steadyloop.errors import UsageError
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
@@ -153,3 +156,9 @@ def test_a_malformed_variable_is_named_with_its_value(env, name, value):
     with pytest.raises(UsageError, match=f"^{name} ") as caught:
         detect(env | {name: value})
     assert repr(value) in str(caught.value)
+
+
+def test_sharding_on_the_cpu_is_refused_where_torch_would_get_the_gradients_wrong(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.7.1"))
+    with pytest.raises(UsageError, match=r"needs torch 2\.8"):
+        shard(torch.nn.Linear(1, 1), torch.device("cpu"), True, {})

@@ -17,13 +17,6 @@ COMMAND = [sys.executable, "-m", "steadyloop", "train", "image"]
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
-@pytest.fixture(autouse=True)
-def restore_thread_count():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
 def logged(folder, name):
     return [row[name] for row in sl.read_run(folder).history if name in row]
 

@@ -11,13 +11,6 @@ from steadyloop.recipes import neural_ode
 from steadyloop.recipes.neural_ode import Classifier, Config
 
 
-@pytest.fixture(autouse=True)
-def restore_thread_count():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
 def logged(folder, name):
     return [row[name] for row in sl.read_run(folder).history if name in row]
 

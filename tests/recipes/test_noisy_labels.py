@@ -13,13 +13,6 @@ from steadyloop.recipes import noisy_labels
 from steadyloop.recipes.noisy_labels import Config, Student, Teacher, loss_after_step, read_data
 
 
-@pytest.fixture(autouse=True)
-def restore_thread_count():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
 def logged(folder, name):
     return [row[name] for row in sl.read_run(folder).history if name in row]
 
