@@ -274,7 +274,7 @@ def _width(
 
 def _broadcastable(**named: Tensor | float) -> list[Tensor]:
     """The values as tensors of one dtype, float32 at least."""
-    tensors = {name: value for name, value in named.items() if not isinstance(value, int | float)}
+    tensors = {name: value for name, value in named.items() if not isinstance(value, (int, float))}
     _need_tensors(**tensors)
     try:
         torch.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
