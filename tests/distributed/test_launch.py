@@ -159,6 +159,6 @@ def test_a_malformed_variable_is_named_with_its_value(env, name, value):
 
 
 def test_sharding_on_the_cpu_is_refused_where_torch_would_get_the_gradients_wrong(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", TorchVersion("2.7.1"))
-    with pytest.raises(UsageError, match=r"needs torch 2\.8"):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.8.0"))
+    with pytest.raises(UsageError, match=r"needs torch 2\.9"):
         shard(torch.nn.Linear(1, 1), torch.device("cpu"), True, {})

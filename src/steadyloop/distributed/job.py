@@ -63,8 +63,8 @@ class GlooGroup(Group):
 
     def close(self) -> None:
         """Join the group's threads, which would abort the process if they outlived the interpreter."""
-        # They may need the GIL to drop their last tensors. torch 2.6 and 2.7 hold it while they free a group, but
-        # not while they free a backend, so that must go last.
+        # They may need the GIL to drop their last tensors. torch 2.7 holds it while it frees a group, but not while
+        # it frees a backend, so that must go last.
         backend = self.handle._get_backend(torch.device("cpu"))
         dist.destroy_process_group(self.handle)
         del self.handle

@@ -177,9 +177,9 @@ def shard(model: nn.Module, device: torch.device, blocks: Any, options: dict[str
     kinds = blocks if isinstance(blocks, (tuple, list)) else [blocks]
     if blocks is not True and not all(isinstance(kind, type) for kind in kinds):
         raise UsageError(f"shard takes True, or the class or classes of the model's blocks, not {blocks!r}.")
-    if device.type == "cpu" and torch.__version__ < "2.8":  # It compares as a version.
+    if device.type == "cpu" and torch.__version__ < "2.9":  # It compares as a version.
         raise UsageError(
-            f"On the CPU, FSDP2 needs torch 2.8: in {torch.__version__} it fails, or sums the gradients that it should "
+            f"On the CPU, FSDP2 needs torch 2.9: in {torch.__version__} it sums the gradients that it should "
             "average. Upgrade torch, or leave out shard."
         )
     tensors = list(itertools.chain(model.parameters(), model.buffers()))

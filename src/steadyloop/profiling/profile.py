@@ -183,7 +183,7 @@ def _prepare(
     copies: dict[int, Tensor] = {}
 
     def copy(tensor: Tensor | PackedSequence) -> Any:
-        if isinstance(tensor, PackedSequence):  # torch 2.6 and 2.7 take it for a leaf.
+        if isinstance(tensor, PackedSequence):  # torch 2.7 takes it for a leaf.
             return tensor._replace(data=copy(tensor.data))
         # One copy for each tensor, since attention layers test `query is key`.
         if id(tensor) not in copies:
