@@ -169,6 +169,14 @@ def test_several_writers_share_a_staging_folder_that_a_killed_save_left(tmp_path
     assert_whole(tmp_path / "c")
 
 
+def test_a_writer_that_fails_leaves_the_shared_folder_to_the_others(tmp_path, monkeypatch):
+    staging = store.staging_path(tmp_path / "c")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: os.close(-1))
+    with pytest.raises(CheckpointError, match="Bad file descriptor"):
+        store.write_parts(staging, Snapshotter().take(PARTS), shared=True)
+    assert list(staging.iterdir()) == []
+
+
 def test_any_part_name_gets_a_file_of_its_own(tmp_path):
     names = ["manifest", "manifest%", "Model", "model", "", ".", "../up", "a\\b\0", "nul", "é", "\udc80"]
     names += ["x" * 300, "x" * 301, "sched@1"]

@@ -68,10 +68,11 @@ def staging_path(target: Path) -> Path:
     return target.with_name(f".{target.name}.tmp")
 
 
-def write_parts(staging: Path, snapshot: Snapshot) -> dict[str, Any]:
+def write_parts(staging: Path, snapshot: Snapshot, *, shared: bool = False) -> dict[str, Any]:
     """Write and sync a snapshot's parts, and return their entries for `commit`.
 
-    Several processes may write different parts into one folder. One that fails removes only its own.
+    Several processes may write different parts into a `shared` folder. One that fails removes only its own, and leaves
+    the folder, or the others would fail too and hide the cause.
     """
     entries: dict[str, Any] = {}
     try:
@@ -88,8 +89,9 @@ def write_parts(staging: Path, snapshot: Snapshot) -> dict[str, Any]:
         for name in (file_stem(part) + suffix for part in snapshot.parts for suffix in (JSON, TENSORS)):
             with suppress(OSError):
                 (staging / name).unlink()
-        with suppress(OSError):
-            staging.rmdir()
+        if not shared:
+            with suppress(OSError):
+                staging.rmdir()
         raise
     return entries
 

@@ -87,7 +87,8 @@ class Saver:
         staging = store.staging_path(target)
 
         def write() -> dict[str, Any]:
-            written = [store.write_parts(staging, snapshot) for snapshot in snapshots if snapshot is not None]
+            shared = group.world_size > 1
+            written = [store.write_parts(staging, one, shared=shared) for one in snapshots if one is not None]
             return {part: entry for entries in written for part, entry in entries.items()}
 
         try:
