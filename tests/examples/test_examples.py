@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.processes import command, run_to_end, torchrun
+from support.runs import logged
 
 import steadyloop as sl
 from steadyloop.analysis import verify_launch
@@ -24,10 +25,6 @@ def assert_exact(arguments, steps):
     verdict = sl.verify(arguments, steps)
     assert verdict, verdict
     assert not verdict.untracked
-
-
-def logged(folder, name):
-    return [row[name] for row in sl.read_run(folder).history if name in row]
 
 
 @pytest.mark.parametrize(

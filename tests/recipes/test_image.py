@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.processes import read_until, run_to_end, started
+from support.runs import logged
 
 import steadyloop as sl
 from steadyloop.cli import main
@@ -15,10 +16,6 @@ from steadyloop.recipes import image
 
 COMMAND = [sys.executable, "-m", "steadyloop", "train", "image"]
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-
-
-def logged(folder, name):
-    return [row[name] for row in sl.read_run(folder).history if name in row]
 
 
 def comparable(history):

@@ -5,14 +5,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.runs import logged
 
 import steadyloop as sl
 from steadyloop.recipes import neural_ode
 from steadyloop.recipes.neural_ode import Classifier, Config
-
-
-def logged(folder, name):
-    return [row[name] for row in sl.read_run(folder).history if name in row]
 
 
 def gradients(model, logits, labels):

@@ -6,15 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.runs import logged
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import steadyloop as sl
 from steadyloop.recipes import noisy_labels
 from steadyloop.recipes.noisy_labels import Config, Student, Teacher, loss_after_step, read_data
-
-
-def logged(folder, name):
-    return [row[name] for row in sl.read_run(folder).history if name in row]
 
 
 def save_images(path, count=30, shape=(6, 10, 3), classes=3):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.spatial.distance import cdist
+from support.runs import logged
 from torch.utils.flop_counter import FlopCounterMode
 
 import steadyloop as sl
@@ -19,10 +20,6 @@ SMALL = Config(points=64, patches=16, width=24, views=2)
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def logged(folder, name):
-    return [row[name] for row in sl.read_run(folder).history if name in row]
 
 
 def test_each_centre_is_the_point_farthest_from_those_before_it():

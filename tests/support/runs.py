@@ -104,3 +104,7 @@ def assert_same_run(folder, reference):
 def contents(folder):
     """Every file but the lock, to show that a folder was left as it was."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def logged(folder, name):
+    return [row[name] for row in sl.read_run(folder).history if name in row]

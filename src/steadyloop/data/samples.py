@@ -33,8 +33,8 @@ class SampleReader:
         self._collate = collate
         self._batched = batched
         self._by_batch = _reads_batches(dataset)
-        self._seed_once = self._by_batch or seed_each == "batch"
         self._inert = type(dataset) in (list, tuple, range) and collate in _DRAW_NOTHING
+        self._seed_once = not self._inert and (self._by_batch or seed_each == "batch")
 
     @cached_property
     def _generators(self) -> Generators:
@@ -63,7 +63,7 @@ class SampleReader:
         low, high, size = part.of(len(indices))
         if not high:
             return None, 0, len(indices)
-        if self._seed_once and not self._inert:
+        if self._seed_once:
             self._generators.seed(derive(key, "batch", position + low))
             dataset, ours = self.dataset, indices[low:high]
             samples = dataset.__getitems__(ours) if self._by_batch else [dataset[index] for index in ours]

@@ -31,12 +31,9 @@ def find_idx(path: Path) -> dict[tuple[str, str], Path]:
         families: dict[str, dict[tuple[str, str], Path]] = {}
         for file in sorted(folder.iterdir()):
             if (match := _NAME.fullmatch(file.name)) and file.is_file():
-                part = (match["part"] or "").lower()
-                key = _PARTS.get(part, part), match["role"].lower()
-                families.setdefault(match["family"], {}).setdefault(key, file)
+                families.setdefault(match["family"], {}).setdefault(_part_and_role(match), file)
         if named:
-            key = _PARTS.get(part := (named["part"] or "").lower(), part), named["role"].lower()
-            return families[named["family"]] | {key: path}
+            return families[named["family"]] | {_part_and_role(named): path}
         if len(families) > 1:
             raise DataError(
                 f"{folder} holds several sets of IDX files ({listed(list(families))}). Give the path of one file "
@@ -45,6 +42,11 @@ def find_idx(path: Path) -> dict[tuple[str, str], Path]:
         if families:
             return families.popitem()[1]
     return {}
+
+
+def _part_and_role(name: re.Match[str]) -> tuple[str, str]:
+    part = (name["part"] or "").lower()
+    return _PARTS.get(part, part), name["role"].lower()
 
 
 def read_idx(files: dict[tuple[str, str], Path]) -> tuple[Parts, tuple[str, ...]]:

@@ -45,8 +45,7 @@ def find_images(root: Path) -> dict[str, list[tuple[Path, str]]]:
                 "dogs/1.jpg, with or without train, val and test folders above those; or give IDX files or .npz."
             )
         sets = {"train": images}
-    if loose:
-        say(f"In {root}, images outside the class folders are left out: {listed([file.name for file in loose], 3)}.")
+    _say_loose(root, loose)
     return sets
 
 
@@ -76,12 +75,16 @@ def _given_sets(root: Path, folders: list[Path]) -> dict[str, list[tuple[Path, s
             raise DataError(f"{root} has two folders for one set, among {listed([f.name for f in found])}. Keep one.")
         if others := [folder.name for folder in folders if folder not in found and _images_below(folder)]:
             say(f"In {root}, {listed(others)} is left out: it is no train, val or test folder with a folder per class.")
-        if loose := [file for folder in found for file in _entries(folder)[1]]:
-            say(f"In {root}, images outside the class folders are left out: {listed([f.name for f in loose], 3)}.")
+        _say_loose(root, [file for folder in found for file in _entries(folder)[1]])
         for folder, images in found.items():
             _say_empty(_unwrapped(folder), images)
         return {name: sets[name] for name in PART_NAMES if name in sets}
     return {}
+
+
+def _say_loose(root: Path, files: list[Path]) -> None:
+    if files:
+        say(f"In {root}, images outside the class folders are left out: {listed([file.name for file in files], 3)}.")
 
 
 def _say_empty(root: Path, images: list[tuple[Path, str]]) -> None:
