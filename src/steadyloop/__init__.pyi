@@ -9,8 +9,16 @@ from .analysis.export import export_history as export_history
 from .analysis.export import export_weights as export_weights
 from .analysis.integrity import check_run as check_run
 from .analysis.listing import list_runs as list_runs
+from .analysis.replay.auditing import audit as audit
+from .analysis.replay.explain import explain as explain
+from .analysis.replay.forks import fork as fork
+from .analysis.replay.forks import rewind as rewind
+from .analysis.replay.stepping import replay as replay
 from .analysis.report import report as report
+from .analysis.tables import table as table
+from .analysis.thinning import thin as thin
 from .analysis.verify import verify as verify
+from .checkpoint.attributes import attributes as attributes
 from .checkpoint.modules import trainable as trainable
 from .cli.script import command_line as command_line
 from .config.flags import parse_config as parse_config
@@ -23,6 +31,7 @@ from .distributed.ranks import rank as rank
 from .distributed.ranks import world_size as world_size
 from .distributed.wrappers import unwrap as unwrap
 from .errors import SteadyloopError as SteadyloopError
+from .folder.attaching import attach as attach
 from .folder.loading import load as load
 from .folder.reading import read_run as read_run
 from .metrics.evaluation import evaluate as evaluate

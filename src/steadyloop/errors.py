@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import shlex
 from types import ModuleType
 from typing import Any
 
@@ -69,6 +70,15 @@ class Stopped(SystemExit):
 
     The exit code is 128 plus the signal's number, that of SIGUSR1 for `time_limit`, and 0 for `run.pause()`.
     """
+
+
+def in_the_loop(step: int) -> str:
+    """A step's other number, for a message that sends the user to their loop."""
+    return f" (the iteration in which run.step is {step - 1})" if step else ""
+
+
+def how_to_explain(folder: object) -> str:
+    return f"To find the cause, run: steadyloop explain {shlex.quote(str(folder))}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -163,6 +163,19 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def divert(generator: Any, number: int) -> None:
+    """Seed a generator from its own next draw and a number. Two that were alike stay so, and others stay apart."""
+    if isinstance(generator, torch.Generator):
+        drawn = torch.randint(1 << 62, (), generator=generator, device=generator.device)
+        generator.manual_seed(derive("divert", int(drawn), number))
+        return
+    key = derive("divert", repr(float(generator.random())), number)
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+    else:
+        generator.seed(key & 0xFFFFFFFF)
+
+
 def _active_accelerator() -> str | None:
     if torch.cuda.is_initialized():
         return "cuda"

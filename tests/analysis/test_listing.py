@@ -43,11 +43,11 @@ def test_progress_counts_the_batches_that_a_sampler_draws(tmp_path):
     assert len(drawn) == 15 and summarize(tmp_path).progress == "step 15/15"
 
 
-def test_only_the_end_of_a_history_is_read(tmp_path):
+def test_a_history_that_another_program_wrote_is_read_whole(tmp_path):
     train(tmp_path)
     rows = '{"step":1,"early":1}\n' + '{"step":20,"loss":2}\n' * (TAIL_BYTES // 20) + '{"step":21,"lo'
     (tmp_path / "metrics.jsonl").write_text(rows)
-    assert (summarize(tmp_path).step, summarize(tmp_path).last) == (20, {"loss": 2})
+    assert (summarize(tmp_path).step, summarize(tmp_path).last) == (20, {"early": 1, "loss": 2})
 
 
 def test_only_settings_that_vary_are_picked(tmp_path):

@@ -2,17 +2,21 @@ import base64
 import json
 import math
 import re
+import shutil
+import statistics
 import subprocess
 import sys
+import traceback
 
 import numpy as np
 import pytest
 import torch
-from support.runs import contents, killed, quiet_run, train
+from support.runs import contents, die_at, killed, quiet_run, train
 
 import steadyloop as sl
 from steadyloop.analysis.report import report
 from steadyloop.analysis.report.curves import thin
+from steadyloop.analysis.report.endings import cause
 from steadyloop.cli import main
 from steadyloop.errors import FolderError, MissingExtraError, UsageError
 from steadyloop.folder.checkpoints import SavedCheckpoint
@@ -85,6 +89,77 @@ def test_a_sweep_is_ranked_and_shows_parameters_that_its_runs_were_not_given(tmp
     assert column(data, "best score") == pytest.approx(drawn)
 
 
+def with_rows(folder, rows, config=None, seed=0):
+    with quiet_run(folder, config, seed=seed):
+        pass
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_a_long_mean_is_taken_before_thinning_and_only_at_the_steps_that_all_runs_have(tmp_path, page):
+    values = np.random.default_rng(0).random((3, 16_001))
+    for seed, last in enumerate([16_000, 15_500, 16_000]):
+        rows = [{"step": step, "loss": values[seed, step]} for step in range(1, last + 1)]
+        rows[99]["loss"] = "NaN" if seed == 1 else 0.5
+        rows[0] |= {"extra": seed} if seed else {}
+        with_rows(tmp_path / f"runs/{seed}", rows, seed=seed)
+    (group,) = data_of(report(tmp_path / "runs", page))["groups"]
+    loss, extra = (dict(group["curves"])[name] for name in ("loss", "extra"))
+    assert (loss["runs"], loss["count"], loss["partial"], extra["runs"]) == (3, 15_500, 500, 2)
+    assert loss["broken"] == {"count": 1, "first": 100, "last": 100}
+    points = list(zip(*curve(group, "loss"), np.frombuffer(base64.b64decode(loss["deviation"]), "<f8"), strict=True))
+    assert len(points) < 15_500
+    for step, mean, deviation in points[-200:]:
+        seeds = values[:, int(step)].tolist()
+        assert (mean, deviation) == pytest.approx((statistics.mean(seeds), statistics.stdev(seeds)))
+
+
+def test_runs_are_grouped_over_the_setting_that_is_named(tmp_path, page):
+    for fold in range(2):
+        with_rows(tmp_path / f"runs/{fold}", [{"step": 1, "loss": fold}], {"data": {"fold": fold}})
+    assert data_of(report(tmp_path / "runs", page))["groups"] == []
+    assert main(["report", str(tmp_path / "runs"), "-o", str(page), "--over", "data.fold"]) == 0
+    (group,) = data_of(page)["groups"]
+    assert curve(group, "loss") == [[1], [0.5]]
+    with pytest.raises(UsageError, match="No run has the setting 'flod'"):
+        report(tmp_path / "runs", page, over="flod")
+
+
+def test_a_run_whose_setting_changed_on_the_way_is_not_averaged_with_those_that_always_had_it(tmp_path, page):
+    def script(seed, lr, die=None):
+        with quiet_run(tmp_path / f"runs/{seed}", {"lr": lr}, seed=seed, save_every=2, allow_change=["lr"]) as run:
+            run.track(weight=torch.zeros(1))
+            for _ in run.steps(4):
+                die_at(run, die)
+                run.log(loss=lr)
+
+    killed(script, 2, 0.5, die=2)
+    for seed in range(3):
+        script(seed, 0.1)
+    groups = data_of(report(tmp_path / "runs", page))["groups"]
+    assert [(x["members"], x["changes"]) for x in groups] == [([0, 1], []), ([2], [[2, "lr: 0.5 -> 0.1"]])]
+
+
+def test_a_killed_run_without_a_checkpoint_has_its_end_and_the_time_up_to_its_last_row(tmp_path, page):
+    with_rows(tmp_path / "run", [{"step": 7, "time": 1090, "loss": 1}])
+    path = tmp_path / "run/run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"status": "running", "starts": [{"time": 1000}]}))
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    data = data_of(report(tmp_path / "run", page))
+    assert column(data, "time") == [90]
+    assert [data["runs"][0]["ending"][key] for key in ("text", "step")] == ["was killed", 7]
+
+
+def test_an_error_is_placed_in_the_script_and_shown_without_code_or_passwords():
+    try:
+        json.loads("")
+    except ValueError as error:
+        error.args = ("no postgresql://ada:abc123@db/runs\n  second line",)
+        message, place = cause("".join(traceback.format_exception(error)))
+    assert re.fullmatch(r"json.decoder.JSONDecodeError: no postgresql://\S+@db/runs\n  second line", message)
+    assert "abc123" not in message
+    assert place.startswith("test_report.py, line")
+
+
 @pytest.mark.parametrize("length", [301, 1000, 12_345])
 def test_thinning_keeps_the_spikes_the_ends_the_nans_and_the_mean(length):
     rng = np.random.default_rng(length)
@@ -111,7 +186,7 @@ def test_long_curves_and_large_images_stay_within_the_size(tmp_path, page):
     assert dict(zip(*curve(shown, "m11"), strict=True))[7777] == 99
     steps = [frame["step"] for frame in dict(shown["media"])["sample"]["frames"]]
     assert {1, 15, 30} <= set(steps)
-    assert len(steps) < 30
+    assert len(steps) < dict(shown["media"])["sample"]["chosen"] == 30
     (shown,) = data_of(report(tmp_path / "run", page, size_mb=20))["runs"]
     assert len(dict(shown["media"])["sample"]["frames"]) == 30
 
@@ -199,3 +274,21 @@ def test_the_command_writes_its_page_without_torch(tmp_path, page):
     code = "import sys; from steadyloop.cli import main; sys.exit(main() or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, "report", count_to(tmp_path / "run").name], cwd=tmp_path, check=True)
     assert column(data_of(page), "steps") == [5]
+
+
+def test_the_groups_are_those_of_the_table_and_average_scores_of_different_steps(tmp_path, page):
+    for seed in range(3):
+        folder = tmp_path / f"runs/{seed}"
+        with quiet_run(folder, {"out_dir": str(folder)}, seed=seed) as run:
+            for _ in run.steps(4):
+                run.log(loss=seed)
+        sl.attach(folder, {"score": seed}, step=seed + 1)
+    with pytest.raises(ZeroDivisionError), quiet_run(folder, {"out_dir": str(folder)}, seed=2, fresh=True) as run:
+        for step in run.steps(4):
+            run.log(loss=0)
+            run.log(inverse=1 / (2 - step))
+    data = data_of(report(tmp_path / "runs", page))
+    (group,) = data["groups"]
+    assert curve(group, "loss")[1] == [sl.table(tmp_path / "runs", "loss").groups[0].metrics["loss"].mean] * 4
+    assert (group["left_out"], curve(group, "score (attached)")) == ([[2, "failed"], [3, "replaced"]], [[2], [0.5]])
+    assert column(data, "score at step") == [1, 2, None, 3]

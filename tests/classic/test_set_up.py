@@ -1,3 +1,4 @@
+import binascii
 import builtins
 import logging
 import os
@@ -124,7 +125,9 @@ def test_a_later_call_lets_a_silenced_rank_print_again(capsys):
     assert capsys.readouterr().out == "forced forced plain forced "
 
 
-@pytest.mark.parametrize(("runid", "port"), [(None, "1235"), (0, "12350"), ("10", "12360"), (53185, "65535")])
+@pytest.mark.parametrize(
+    ("runid", "port"), [(None, "1235"), (0, "12350"), ("10", "12360"), (53185, "65535"), ("", "1235")]
+)
 def test_each_runid_has_a_valid_port(runid, port, cluster):
     cluster({})
     ranks.ddp_setup(0, 1, runid)
@@ -132,7 +135,17 @@ def test_each_runid_has_a_valid_port(runid, port, cluster):
     assert torch.backends.cudnn.benchmark
 
 
-@pytest.mark.parametrize("arguments", [(0, 1, 53186), (0, 1, -1), (0, 1, "exp"), (2, 2)])
+def test_each_name_has_a_port_of_its_own_that_is_the_same_in_any_process(cluster):
+    cluster({})
+    ports = []
+    for name in ("exp", "my_best_run", "20260131", "-1", "\u00e9t\u00e9 2"):
+        ranks.ddp_setup(0, 1, name)
+        ports.append(int(os.environ["MASTER_PORT"]))
+    assert len(set(ports)) == len(ports) and all(12350 <= port < 32768 for port in ports)
+    assert ports[0] == 12350 + binascii.crc32(b"exp") % 20418  # Python's own hash differs between processes.
+
+
+@pytest.mark.parametrize("arguments", [(0, 1, 53186), (0, 1, -1), (2, 2)])
 def test_an_impossible_group_is_refused_before_joining(arguments, cluster):
     calls = cluster({})
     with pytest.raises(UsageError, match="from 0 to"):

@@ -204,7 +204,7 @@ def test_every_command_has_help_with_an_example(name, capsys):
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-@pytest.mark.parametrize(("typed", "offered"), [("ex", "export"), ("diff --ig", "--ignore"), ("show ru", "run")])
+@pytest.mark.parametrize(("typed", "offered"), [("expo", "export"), ("diff --ig", "--ignore"), ("show ru", "run")])
 def test_bash_completes_commands_flags_and_folders(run, typed, offered, capsys):
     assert call("completion", "bash") == 0
     script = capsys.readouterr().out

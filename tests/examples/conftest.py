@@ -2,6 +2,7 @@ import pytest
 from support import forking
 
 LIBRARIES = (
+    "accelerate",
     "datasets",
     "hydra",
     "ipykernel.kernelapp",

@@ -75,6 +75,26 @@ def test_timms_schedulers_and_ema(is_exact, schedule, average):
     is_exact(build)
 
 
+@pytest.mark.usefixtures("timm")
+@pytest.mark.parametrize("average", ["ModelEma", "ModelEmaV2"])
+def test_timms_ema_through_its_attributes(is_exact, average):
+    from timm.utils import model_ema
+
+    def build():
+        optimizer = torch.optim.AdamW((model := small_model()).parameters(), 0.1)
+        ema = getattr(model_ema, average)(model, 0.9)
+
+        def step(run, batch):
+            loss = update(model, optimizer, batch)
+            ema.decay *= 0.99
+            ema.update(model)
+            return loss
+
+        return {"model": model, "opt": optimizer, "ema": sl.attributes(ema)}, step
+
+    is_exact(build)
+
+
 @pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree", "ScheduleFreeWrapper"])
 def test_schedule_free(is_exact, name):
     kind = getattr(pytest.importorskip("schedulefree"), name)

@@ -1,6 +1,6 @@
-"""Write the folders of `format-1/`, `b201abd/` or `format-2/`, and what the same runs give when left alone.
+"""Write the folders of `format-N/` or `b201abd/`, and what the same runs give when left alone.
 
-Usage: PYTHONPATH=SRC_OF_A_RELEASE python write.py NEW_FOLDER [exact | own]
+Usage: PYTHONPATH=SRC_OF_A_RELEASE python write.py NEW_FOLDER [exact | own | seeding]
 """
 
 import json
@@ -65,9 +65,11 @@ def outcome(folder):
 def neutralise(folder):
     """Take out the names of this machine. None of them is under a checksum."""
     (folder / ".lock").unlink()
+    (folder / ".log.tmp").unlink(missing_ok=True)
     record = json.loads((folder / "run.json").read_text())
     for start in record["starts"]:
         start.update(cwd="/project", host="host", pid=1, command=["python", *start["command"][1:]])
+    record |= {"folder": f"/project/{folder.name}"} if "folder" in record else {}
     (folder / "run.json").write_text(json.dumps(record, indent=2) + "\n")
     log = (folder / "log.txt").read_text()
     (folder / "log.txt").write_text(log.replace(sys.executable, "python").replace(str(Path.cwd()), "/project"))
@@ -94,6 +96,16 @@ def write_own(target):
         shutil.copytree(name, target / name)
 
 
+def write_seeding(target):
+    for name, last in (("own-seeding", ["1", "14"]), ("own-seeding-unbroken", ["1"])):
+        for arguments in (["4", "9"], last):
+            subprocess.call([sys.executable, "released/own_seeding.py", name, *arguments])
+        sl.thin(name, 1, yes=True)
+        sl.attach(name, {"test/acc": 0.5}, step=12)
+        neutralise(Path(name))
+        shutil.copytree(name, target / name)
+
+
 def write_varied(target):
     assert subprocess.call([sys.executable, "-c", VARIED, "killed"]) == -signal.SIGKILL
     subprocess.check_call([sys.executable, "-c", VARIED, "killed-unbroken"])
@@ -115,4 +127,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:  # Outside any repository, so that no patch is recorded.
         os.chdir(scratch)
         shutil.copytree(Path(__file__).parent, "released", ignore=shutil.ignore_patterns("format-*"))
-        {"exact": write_exact, "own": write_own, "": write_varied}["".join(sys.argv[2:])](destination)
+        {"exact": write_exact, "own": write_own, "seeding": write_seeding, "": write_varied}["".join(sys.argv[2:])](
+            destination
+        )

@@ -76,17 +76,15 @@ def test_a_saved_name_that_is_no_longer_tracked_is_refused(folder):
 
 
 def test_a_script_that_ends_before_the_place_is_refused(folder):
-    def script(folder):
-        with quiet_run(folder):
-            pass
+    def script(folder, loops):
+        with quiet_run(folder, save_every=1) as run:
+            for _ in range(loops):
+                for _ in run.steps(2):
+                    die_at(run, 3)
 
-    killed(train, folder, 7)
-    refused(
-        folder,
-        errors.ResumeError,
-        "without reaching the checkpoint's place, outermost loop 0, epoch 1",
-        script,
-    )
+    killed(script, folder, 2)
+    refused(folder, errors.ResumeError, "without reaching the checkpoint's place, outermost loop 1", script, loops=1)
+    refused(folder, errors.ResumeError, "without reaching any of the run's loops", script, loops=0)
 
 
 def test_an_empty_loader_is_refused(folder):

@@ -148,3 +148,20 @@ def test_running_out_of_memory_in_a_restore_never_advises_a_fresh_start(folder, 
     said = "".join([str(raised.value), *getattr(raised.value, "__notes__", []), capsys.readouterr().err])
     assert "The checkpoint is intact" in said and "fresh" not in said and "not fit" not in said
     assert sl.read_run(folder).checkpoints[-1].step == 2
+
+
+def test_a_gradient_of_one_element_is_not_taken_for_one_that_the_script_keeps(folder, capsys):
+    def script(die):
+        with quiet_run(folder, save_every=3) as run:
+            optimizer = torch.optim.SGD((critic := torch.nn.Linear(2, 1)).parameters(), 0.1)
+            run.track(critic=critic, opt=optimizer)
+            for _ in range(2):
+                for _ in run.steps(4):
+                    die_at(run, die)
+                    optimizer.zero_grad()
+                    critic(torch.ones(2)).backward()
+                    optimizer.step()
+
+    killed(script, 4)
+    script(None)
+    assert "reads gradients" not in capsys.readouterr().err

@@ -73,9 +73,9 @@ class Fork:
         self.send_signal(signal.SIGKILL)
 
 
-def spawn(command, env, output):
+def spawn(command, env, output, cwd=None):
     """Stands in for the function of that name in verify."""
-    return Fork(command, env, output=os.open(output, os.O_WRONLY | os.O_APPEND))
+    return Fork(command, env, cwd, output=os.open(output, os.O_WRONLY | os.O_APPEND))
 
 
 @functools.cache

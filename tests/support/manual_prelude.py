@@ -105,9 +105,11 @@ def _classic(names, request):
     request.getfixturevalue("monkeypatch").setattr("builtins.print", print)  # `init_distributed_mode` replaces it.
     data = names["train_set"]
     names.update(
-        args=argparse.Namespace(lr=0.01, epochs=2, checkpoint="old.pt", dist_url="env://"),
+        args=argparse.Namespace(lr=0.01, epochs=2, batch_size=8, checkpoint="old.pt", dist_url="env://"),
         device="cuda" if torch.cuda.is_available() else "cpu",
         loader=DataLoader(data, 8, sampler=DistributedSampler(data, num_replicas=1, rank=0)),
+        DataLoader=DataLoader,
+        DistributedSampler=DistributedSampler,
         DistributedDataParallel=nn.parallel.DistributedDataParallel,
     )
     request.addfinalizer(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())

@@ -5,7 +5,7 @@ import struct
 import time
 
 from steadyloop.folder.history import START, History
-from steadyloop.folder.record import new_record, write_record
+from steadyloop.folder.record import FORMAT, write_record
 from steadyloop.trackers.dispatch import Dispatcher
 
 OFF_THE_NETWORK = {
@@ -28,7 +28,8 @@ class Start:
 
     def __init__(self, folder, trackers, step=0, rows=0, config=None, run_id="a1b2c3d4e5"):
         folder.mkdir(exist_ok=True)
-        record = new_record(run_id, config or {}, 0) | {"starts": [{"host": "here"}]}
+        record = {"format": FORMAT, "id": run_id, "status": "running", "config": config or {}, "seed": 0}
+        record["starts"] = [{"host": "here"}]
         write_record(folder, record)
         self.said = []
         self.history = History(folder, {"bytes": 0, "rows": rows, "tail": 1} if rows else START)

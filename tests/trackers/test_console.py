@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+import steadyloop as sl
 from steadyloop.trackers.console import Console
 from steadyloop.trackers.progress import Progress
 
@@ -117,3 +118,17 @@ sys.exit(3 if {"rich", "torch"} & set(sys.modules) else 0)
     os.close(reader)
     with os.fdopen(writer) as pipe:
         assert subprocess.run([sys.executable, "-c", script], stdout=pipe, stderr=pipe).returncode == 0
+
+
+@pytest.mark.parametrize("batches", [0, 3])
+@pytest.mark.parametrize("pause", [0, 1000], ids=["always due", "never due"])
+def test_the_closing_line_of_a_run_has_the_values_that_were_logged_last(folder, capsys, monkeypatch, batches, pause):
+    monkeypatch.setattr("steadyloop.run.recorder._SECONDS_BETWEEN_DISPLAYS", pause)
+    monkeypatch.setattr("steadyloop.run.coordinator.SECONDS_ON_CPU", 1000)
+    with sl.Run(folder) as run:
+        for epoch in run.epochs(3):
+            for _ in run.steps(batches):
+                run.log(loss=run.step)
+            run.log(score=10 * (epoch + 1))
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("reached")]
+    assert line.split(" | ")[1] == "loss 8  " * bool(batches) + "score 30"

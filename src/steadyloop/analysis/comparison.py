@@ -15,8 +15,10 @@ from steadyloop.analysis.listing import section
 from steadyloop.config.snapshot import Difference, differences, is_allowed
 from steadyloop.errors import CheckpointError, DamagedCheckpointError, FolderError
 from steadyloop.folder.checkpoints import REST, CheckpointDirectory, SavedCheckpoint
+from steadyloop.folder.lineage import Parent, shared_steps
 from steadyloop.folder.links import require_regular
 from steadyloop.folder.reading import RunView, read_run
+from steadyloop.folder.record import read_record
 
 _PATCH_BYTES = 8 * 1024 * 1024
 
@@ -32,6 +34,8 @@ class Comparison:
     code: list[Difference]
     versions: list[Difference]
     hardware: list[Difference]
+    shared: int | None = None  # the steps that they have in common, if one is a fork of the other or of its kin
+    parents: tuple[Parent | None, Parent | None] = (None, None)
 
     @property
     def equal(self) -> bool:
@@ -76,6 +80,8 @@ def diff_runs(
         steps=(one.step if one else None, other.step if other else None),
         state=list(_state_differences(one, other)) if one and other and one.step == other.step else [],
         **{topic: differences(ours[topic], theirs[topic]) for topic in ours},
+        shared=shared_steps(*(read_record(run.folder) for run in runs)),
+        parents=(next(reversed(runs[0].lineage), None), next(reversed(runs[1].lineage), None)),
     )
 
 

@@ -32,7 +32,7 @@ class Exported:
 
 
 def export_history(folder: str | os.PathLike[str], path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Write a run's metrics as a CSV file, with a column for each logged name.
+    """Write a run's metrics as a CSV file, with a column for each logged or attached name.
 
     Args:
         folder: The run folder.

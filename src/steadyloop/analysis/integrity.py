@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from steadyloop.errors import CheckpointError, FolderError
-from steadyloop.folder import history
+from steadyloop.folder import attached, history
 from steadyloop.folder.checkpoints import CheckpointDirectory, SavedCheckpoint
 from steadyloop.folder.media import media_path
 from steadyloop.folder.reading import read_run
@@ -52,6 +52,10 @@ def check_run(folder: str | os.PathLike[str]) -> Integrity:
         result.problems.append(f"{run.folder} has lost the checkpoints that it saved. Restore them from a copy.")
     try:
         _check_history(run.folder, result, resumable[-1] if resumable else None)
+    except FolderError as error:
+        result.problems.append(str(error))
+    try:
+        attached.read_attached(run.folder)
     except FolderError as error:
         result.problems.append(str(error))
     return result

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -15,13 +13,15 @@ from typing import Any
 from steadyloop.errors import FolderError, SteadyloopError, whole_number
 from steadyloop.folder import history, record
 from steadyloop.folder.checkpoints import CheckpointDirectory, SavedCheckpoint
+from steadyloop.folder.digest import number, read_digest, watched_in
 from steadyloop.folder.heartbeat import read_beat
+from steadyloop.folder.lineage import Parent
 from steadyloop.folder.links import require_regular
-from steadyloop.folder.reading import read_run
+from steadyloop.folder.reading import RunView, read_run
 from steadyloop.trackers.protocol import POSITION_KEYS, flatten
 
 DEPTH = 4  # levels below a folder in which runs are looked for
-TAIL_BYTES = 64 * 1024  # how much of a history's end a summary reads
+TAIL_BYTES = 64 * 1024  # how much of a history's end is searched for its last row
 
 
 @dataclass
@@ -37,12 +37,16 @@ class Summary:
     best: float | None = None
     config: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
-    last: dict[str, float] = field(default_factory=dict)  # the latest value of each name in the history's tail
+    last: dict[str, float] = field(default_factory=dict)  # the latest value of each logged name
     starts: int = 0
     updated: float | None = None  # Unix time of the latest activity
     problem: str | None = None  # what could not be read
     seconds_since_step: float | None = None  # while it is running or stalled
     check: str | None = None  # the verdict on the latest resume, or "differs" if any that was kept had that
+    parent: Parent | None = None  # the run that it was forked, rewound or copied from
+    best_step: int | None = None  # of the first row of the history that has `best`
+    attached: dict[str, float] = field(default_factory=dict)  # each attached name's value at its highest step
+    attached_at: dict[str, int] = field(default_factory=dict)  # and that step
 
 
 def find_runs(folder: str | os.PathLike[str], depth: int = DEPTH) -> list[Path]:
@@ -109,15 +113,19 @@ def section(entry: Mapping[str, Any], name: str) -> dict[str, Any]:
     return entry[name] if isinstance(entry.get(name), dict) else {}
 
 
-def summarize(folder: str | os.PathLike[str]) -> Summary:
-    """Sum up a run from run.json, its newest checkpoint's manifest and the last `TAIL_BYTES` of its history."""
+def last_end(starts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """How the latest start ended. It is empty if that has not ended, or if there is none."""
+    return section(starts[-1], "end") if starts else {}
+
+
+def summarize(folder: str | os.PathLike[str], memory: dict[str, Any] | None = None) -> Summary:
+    """Sum up a run from run.json, its newest checkpoint's manifest and the rows since the history's digest.
+
+    A `memory`, empty at first, spares the next call the rows that this one has read.
+    """
     run = read_run(folder)
     summary = Summary(run.folder, run.status, config=run.config, seed=run.seed, starts=len(run.starts))
-    rows = _tail(run.folder / history.NAME)
-    latest: dict[str, Any] = {}
-    for row in rows:
-        latest |= row
-    summary.last = {key: x for key in latest if key not in POSITION_KEYS and (x := _number(latest[key])) is not None}
+    summary.parent = run.lineage[-1] if run.lineage else None
 
     def note(path: Path, error: Exception) -> None:
         if path.exists():  # A live run may have rotated it away.
@@ -128,7 +136,7 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
     end = section(start, "end")
     verdicts = [str(x["check"]) for x in run.starts if "check" in x and (x is start or not x.get("undone"))]
     summary.check = "differs" if "differs" in verdicts else next(reversed(verdicts), None)
-    row = rows[-1] if rows else {}
+    row = _last_row(run.folder / history.NAME)
     steps = (row.get("step"), end.get("step"), saved and saved.step)
     summary.step = max((step for step in steps if type(step) is int), default=0)
     times = (row.get("time"), start.get("time"), end.get("time"), saved and saved.meta.get("time"))
@@ -142,38 +150,27 @@ def summarize(folder: str | os.PathLike[str]) -> Summary:
     if saved is not None:
         try:
             summary.progress = _progress(saved, summary.step, row)
-            _add_best(summary, saved, rows)
         except (LookupError, TypeError, ValueError) as error:
             summary.problem = f"{saved.path} is not a checkpoint of a run ({error!r})."
+    _add_values(summary, run, [saved.meta] if saved else [], memory)
+    _add_attached(summary, run)
     return summary
 
 
-def _tail(path: Path) -> list[dict[str, Any]]:
+def _last_row(path: Path) -> dict[str, Any]:
     try:
         if not require_regular(path).exists():
-            return []
+            return {}
         with path.open("rb") as file:
-            offset = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            lines = file.read(TAIL_BYTES).splitlines()
+            size = file.seek(0, os.SEEK_END)
+            for length in (TAIL_BYTES >> 5, TAIL_BYTES, history.MAX_LINE_BYTES):
+                offset = file.seek(max(0, size - length))
+                for line in reversed(file.read(length).splitlines()[1 if offset else 0 :]):
+                    if rows := history.skim_lines(line):
+                        return rows[-1]
     except OSError as error:
         raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    lines = [line for line in lines[1 if offset else 0 :] if line.rstrip().endswith(b"}")]  # not blank, and not torn
-    try:
-        rows = json.loads(b"[%s]" % b",".join(lines))  # Several times faster than a call for each line.
-    except (ValueError, RecursionError):
-        rows = []
-        for line in lines:
-            with contextlib.suppress(ValueError, RecursionError):
-                rows.append(json.loads(line))
-    return [row for row in rows if type(row) is dict and type(row.get("step")) is int]
-
-
-def _number(value: Any) -> float | None:
-    """A logged value as a number, or None for media. NaN and the infinities are text in the file."""
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
+    return {}
 
 
 def _progress(saved: SavedCheckpoint, step: int, row: Mapping[str, Any]) -> str:
@@ -200,12 +197,21 @@ def _pass_length(shape: dict[str, Any]) -> Any:
     return None
 
 
-def _add_best(summary: Summary, saved: SavedCheckpoint, rows: Sequence[Mapping[str, Any]]) -> None:
-    watch = saved.meta["watch"]
-    summary.watched, summary.maximize = watch["name"], watch["name"] is not None and watch["sign"] > 0
-    later = [row[watch["name"]] for row in rows if watch["name"] in row and row["step"] >= saved.step]
-    numbers = [x for x in map(_number, [watch["best"], *later]) if x is not None and not math.isnan(x)]
-    summary.best = (max if summary.maximize else min)(numbers, default=None)
+def _add_values(summary: Summary, run: RunView, metas: list[dict[str, Any]], memory: dict[str, Any] | None) -> None:
+    summary.watched, summary.maximize = watched = watched_in(run.starts, metas)
+    digest = read_digest(run.folder, *watched, metas, memory)
+    summary.last, summary.best, summary.best_step = digest.last, digest.best, digest.best_step
+    if summary.best is None and metas and watched_in([], metas) == watched:  # The history may have lost its rows.
+        summary.best = number(metas[0]["watch"]["best"])
+
+
+def _add_attached(summary: Summary, run: RunView) -> None:
+    try:
+        for row in run.attached:
+            for name in (name for name in row if name not in POSITION_KEYS):
+                summary.attached[name], summary.attached_at[name] = float(row[name]), row["step"]
+    except FolderError as error:
+        summary.problem = str(error)
 
 
 def flat_config(summary: Summary) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import heapq
 import itertools
 import json
 import math
@@ -11,9 +12,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from steadyloop.folder.attached import read_attached
 from steadyloop.folder.history import read_history
 from steadyloop.trackers.protocol import POSITION_KEYS
 from steadyloop.trackers.wording import printable
+
+ATTACHED = "steadyloop/attached"  # a column that is 1 in the rows that `sl.attach` has added
 
 
 def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
@@ -37,12 +41,19 @@ def cell(value: Any) -> int | float | str:
 
 
 def history_table(folder: Path) -> Iterator[list[Any]]:
-    """A header and then each row, with media as its path. Two passes find late names in constant memory."""
+    """A header and then each row, with media as its path. Two passes find late names in constant memory.
+
+    An attached row follows the history's rows of its step.
+    """
+    results = [row | {ATTACHED: 1} for row in read_attached(folder)]
     columns: dict[str, Any] = dict.fromkeys(POSITION_KEYS)
     count = 0
     for row in read_history(folder):
         columns |= row
         count += 1
+    columns |= {name: None for row in results for name in row if name != ATTACHED}
+    columns |= {ATTACHED: None} if results else {}
     yield list(columns)
-    for row in itertools.islice(read_history(folder), count):  # A live run's later rows may have new names.
+    logged = itertools.islice(read_history(folder), count)  # A live run's later rows may have new names.
+    for row in heapq.merge(logged, results, key=lambda row: row["step"]):
         yield [value["path"] if isinstance(value := row.get(name), dict) else value for name in columns]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
@@ -24,11 +25,15 @@ def find_class(module: str, name: str) -> type | None:
     return found if issubclass(type(found), type) else None
 
 
+def has_finalizer(cls: type) -> bool:
+    return inspect.getattr_static(cls, "__del__", None) is not None
+
+
 def kind_of(cls: type) -> str | None:
     """Which of the three kinds this is, or None if building one could run the class's own code."""
     if issubclass(cls, enum.Enum):
         return "enum"
-    if inspect.getattr_static(cls, "__del__", None) is not None:
+    if has_finalizer(cls):
         return None
     if issubclass(cls, tuple):
         named = isinstance(inspect.getattr_static(cls, "_fields", None), tuple)
@@ -46,7 +51,7 @@ def kind_of(cls: type) -> str | None:
 @functools.lru_cache(maxsize=256)
 def _slots(cls: type) -> dict[str, Any]:
     members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
-    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType) and name != "__dict__"}
 
 
 def attributes(instance: Any) -> dict[str, Any]:
@@ -71,10 +76,26 @@ def getter(cls: type, name: str) -> Callable[[Any], Any]:
 def refill(cls: type, values: dict[str, Any]) -> object:
     """Undo `attributes`, bypassing `__init__`, `__setattr__` and properties."""
     instance: object = object.__new__(cls)
+    _set_attributes(instance, values)
+    return instance
+
+
+def replace_attributes(instance: object, values: dict[str, Any]) -> None:
+    """As `refill`, for an instance that exists. It loses the attributes that are not among the values."""
+    cls: type = type(instance)
+    for name in _slots(cls).keys() - values.keys():
+        with contextlib.suppress(AttributeError):  # It was not set.
+            _slots(cls)[name].__delete__(instance)
+    if cls.__dictoffset__:
+        object.__getattribute__(instance, "__dict__").clear()
+    _set_attributes(instance, values)
+
+
+def _set_attributes(instance: object, values: dict[str, Any]) -> None:
+    cls: type = type(instance)
     slots = _slots(cls)
     for name, value in values.items():
         if name in slots:
             slots[name].__set__(instance, value)
         else:
             object.__getattribute__(instance, "__dict__")[name] = value
-    return instance

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from steadyloop.checkpoint.schema import Each, check
+from steadyloop.checkpoint.schema import FINGERPRINT, Each, check
 from steadyloop.checkpoint.shards import local
 
 SAMPLED_TENSORS, SAMPLE_EACH = 8, 8
@@ -24,7 +24,6 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PARTS = (torch.Tensor, np.ndarray, Mapping, list, tuple, int, float, str, bytes)
 _ENDS = 256
 _COPIED_BYTES = 16 << 20
-SCHEMA = {"kind": str, "bits": int, "plain": int, "sample": [str], "values": Each(str, str), "eps": float}
 
 
 class Fingerprint(TypedDict):
@@ -39,7 +38,7 @@ class Fingerprint(TypedDict):
 def stored_prints(value: Any) -> dict[str, Fingerprint]:
     """Fingerprints by name, as read from a file. Anything else counts as none, since it is never worth a refusal."""
     try:
-        check(value, Each(str, SCHEMA), "it")
+        check(value, Each(str, FINGERPRINT), "it")
         np.array([number for found in value.values() for number in found["sample"]], dtype=float)
     except ValueError:
         return {}

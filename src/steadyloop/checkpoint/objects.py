@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from steadyloop.checkpoint.anatomy import fields_of, role_of
 from steadyloop.checkpoint.inner import with_inner, without_inner
 from steadyloop.checkpoint.modules import fitting, load_module, module_of, module_state, plain_parameters
 from steadyloop.checkpoint.optimizers import load_optimizer, optimizer_state, parameters_of
@@ -72,10 +73,18 @@ def check_stateful(name: str, value: object) -> None:
     has_methods = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
     if isinstance(value, type) or not (has_methods or isinstance(value, (torch.Tensor, np.ndarray, *GENERATORS))):
         raise UsageError(
-            f"{name!r} is a {type(value).__name__}, which cannot be restored in place. Pass a tensor, an array, a "
-            "random generator, or an object with state_dict and load_state_dict. Plain values belong in "
-            "run.state, and a loader given to run.batches needs no tracking."
+            f"{name!r} is a {type(value).__name__}, which cannot be restored in place. {_way_in(name, value)}Tensors, "
+            "arrays, random generators and objects with state_dict and load_state_dict are taken as they are. Plain "
+            "values belong in run.state, and a loader given to run.batches needs no tracking."
         )
+
+
+def _way_in(name: str, value: object) -> str:
+    if role_of(type(value)) != "object" or isinstance(value, tuple):
+        return ""
+    modules = [key for key, x in fields_of(value).items() if isinstance(x, nn.Module)]
+    inside = f", or pass the module inside it, {name}.{modules[0]}, if that is all its state" if modules else ""
+    return f"Wrap it as sl.attributes({name}) to save it through its attributes{inside}. "
 
 
 def state_of(value: Any) -> Any:

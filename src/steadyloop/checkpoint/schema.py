@@ -36,6 +36,10 @@ class Each:
     value: Any
 
 
+# A fingerprint's is here, since the code that takes them needs torch, and that which copies them must not.
+FINGERPRINT = {"kind": str, "bits": int, "plain": int, "sample": [str], "values": Each(str, str), "eps": float}
+
+
 def is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value <= 1 << 53
 

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from steadyloop.checkpoint.anatomy import MAX_DEPTH
+from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.digests import digests, is_dense
 from steadyloop.checkpoint.inner import is_foreign
 from steadyloop.checkpoint.modules import module_of, module_state, plain_parameters
@@ -30,7 +32,8 @@ def set_up_of(value: Any) -> Any:
     if isinstance(value, GENERATORS) or (isinstance(value, torch.Tensor) and value.requires_grad):
         return {}
     if (module := module_of(value)) is None:
-        return {} if (found := _outline(state_of(value), MAX_LEVELS)) is _UNKNOWN else found
+        levels = MAX_DEPTH if isinstance(value, Attributes) else MAX_LEVELS  # A setting may lie within many wrappers.
+        return {} if (found := _outline(state_of(value), levels)) is _UNKNOWN else found
     parameters = dict(plain_parameters(module))
     state = {key: x for key, x in module_state(module).items() if key not in parameters}
     return _outline({key: x for key, x in state.items() if "running_" not in key and "_tracked" not in key}, MAX_LEVELS)

@@ -73,9 +73,13 @@ def _has_shards(value: Any) -> bool:
 
 def layout_like(live: Any) -> Layout:
     """The layout of a state of the same structure."""
+    return tensors_by_path(live).get
+
+
+def tensors_by_path(state: Any) -> dict[KeyPath, Any]:
     tensors: dict[KeyPath, Any] = {}
-    _map(live, lambda tensor, path: tensors.setdefault(path, tensor))
-    return tensors.get
+    _map(state, lambda tensor, path: tensors.setdefault(path, tensor))
+    return tensors
 
 
 def tensor_places(state: Any) -> set[int]:

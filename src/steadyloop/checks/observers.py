@@ -55,6 +55,7 @@ class ObservedRun:
     position: Position
     tracked: Registry
     warn: Callable[[str], None]
+    indices: Callable[[], list[Any] | None]  # of this rank's batch, within a step
 
 
 class Observer:
@@ -72,8 +73,9 @@ class Observer:
     def before_loop(self) -> None:
         """The script has reached `epochs`, `batches` or `steps`."""
 
-    def before_step(self, batch: Any) -> None:
-        """The script is about to get this batch. The step will end with `position.step + 1`."""
+    def before_step(self, batch: Any) -> Request | None:
+        """The script is about to get this batch, unless the step is skipped. It will end with `position.step + 1`."""
+        return None
 
     def watched_value(self, index: int, value: float) -> Request | None:
         """The name given to `maximize` or `minimize` was logged. A resume repeats the values since its checkpoint."""

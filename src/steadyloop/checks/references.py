@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from steadyloop.checkpoint.anatomy import is_clock
+from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.modules import MODULE_ATTRIBUTES
 from steadyloop.checkpoint.objects import all_members
 from steadyloop.data.reach import attributes_of
@@ -27,7 +29,7 @@ PLAIN = (bool, int, float, str, bytes, type(None))
 _OPAQUE = (*PLAIN, type, ModuleType, Tensor, logging.Logger)
 _DATA = (*PLAIN, np.generic, np.ndarray, Tensor)
 CONTAINERS = (list, tuple, dict, deque)
-_OWN = ("run.", "state.", "checks.", "data.", "optim.ema")
+_OWN = ("run.", "state.", "checks.", "data.", "optim.ema", "checkpoint.attributes")
 _CLOSED = (*(f"steadyloop.{name}" for name in _OWN), "tqdm", "rich.", "threading", "wandb")
 _STEPPED = ("optimizer", "scheduler", "ema")
 
@@ -40,7 +42,9 @@ def walk(roots: Iterable[tuple[str, Any]], *, saved_only: bool = False) -> Itera
 class Search:
     """Walks that visit each object once between them, and note the limits that kept them from going on."""
 
-    def __init__(self, *, saved_only: bool = False) -> None:
+    def __init__(self, *, saved_only: bool = False, saved: Container[int] = ()) -> None:
+        """No limit is noted within the objects with the ids `saved`."""
+        self._saved = saved
         self.limits: dict[str, list[str]] = {}  # the first paths at which each was hit
         self._saved_only = saved_only
         self._seen: dict[int, Any] = {}
@@ -67,7 +71,7 @@ class Search:
             seen[id(value)] = value
             yield path, value
             if issubclass(kind, CONTAINERS) and len(value) > MAX_ENTRIES:
-                if not _is_data(value):
+                if id(value) not in self._saved and not _is_data(value):
                     self.hit(f"{MAX_ENTRIES} entries a container", path)
                 continue
             for step, child in _children(value, self._saved_only):
@@ -75,6 +79,8 @@ class Search:
                     queue.append((path + step, child, depth))
                 elif depth < MAX_DEPTH:
                     queue.append((path + step, child, depth + 1))
+                elif id(value) in self._saved:
+                    break
                 elif id(child) not in seen and not issubclass(type(child), (*PLAIN, type, ModuleType)):
                     self.hit(f"{MAX_DEPTH} levels", path + step)
 
@@ -91,7 +97,13 @@ def _is_data(container: Any) -> bool:
 
 def held_by(tracked: dict[str, Any]) -> set[int]:
     """The ids of the tracked objects, and of those that their state dicts may include."""
-    return {id(value) for _, value in walk([*tracked.items(), *all_members(tracked).items()], saved_only=True)}
+    found = walk([*tracked.items(), *all_members(tracked).items()], saved_only=True)
+    return {id(value) for _, value in found} | set(map(id, attribute_parts(tracked.values())))
+
+
+def attribute_parts(objects: Iterable[Any]) -> list[Any]:
+    """All that is saved for certain, since one of the objects is an `attributes` view that holds it."""
+    return [part for x in objects if isinstance(x, Attributes) for part in x.parts().values()]
 
 
 def _children(value: Any, saved_only: bool) -> list[tuple[str, Any]]:
@@ -116,7 +128,7 @@ def _children(value: Any, saved_only: bool) -> list[tuple[str, Any]]:
         attributes = {name: x for name, x in attributes.items() if name not in ("state", "param_groups", "defaults")}
     elif saved_only and (issubclass(kind, LRScheduler) or "Scheduler" in kind.__name__):
         attributes.pop("optimizer", None)
-    return [(f".{name}", item) for name, item in attributes.items()]
+    return [(f".{name}", item) for name, item in attributes.items() if not is_clock(kind, name)]
 
 
 def _captured(function: Any) -> list[tuple[str, Any]]:

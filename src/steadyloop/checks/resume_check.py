@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import json
 import math
@@ -20,7 +21,8 @@ from steadyloop.checks.verdict import BATCH, Circumstances, Comparison, Differen
 from steadyloop.errors import ResumeError
 from steadyloop.folder import history
 from steadyloop.folder.checkpoint_writer import CheckpointWriter
-from steadyloop.folder.evidence import Earlier, Evidence, Probe
+from steadyloop.folder.evidence import Earlier, Evidence
+from steadyloop.folder.probes import Probe
 from steadyloop.folder.writing import RunFolder
 from steadyloop.trackers.messages import Messages
 
@@ -37,6 +39,22 @@ class Resumed:
         self.prints = stored_prints(rank_state["prints"]) if is_restored and "prints" in rank_state else None
 
 
+class Judge(abc.ABC):
+    """An observer that makes the comparison in the check's place, as a replay does. It is called on rank 0."""
+
+    @abc.abstractmethod
+    def begin_judging(
+        self,
+        conditions: Mapping[str, Any],
+        restored: Mapping[str, Fingerprint],
+        found: Sequence[tuple[list[Difference], dict[str, str]]],
+    ) -> list[int]:
+        """`found` is how each rank's restored state differs from what was saved. Returns the steps to fingerprint."""
+
+    @abc.abstractmethod
+    def judge(self, probes: Sequence[Probe], rows: Sequence[Mapping[str, Any]]) -> None: ...
+
+
 class ResumeCheck(Observer):
     """On every rank. The loops call `batch` and `state` from step `at_step` on, and only rank 0 has a `folder`."""
 
@@ -50,7 +68,9 @@ class ResumeCheck(Observer):
         messages: Messages,
         require_exact: bool,
         halt: Callable[[BaseException], BaseException],
+        judge: Judge | None = None,
     ) -> None:
+        self._judge = judge
         self.at_step: float = math.inf
         self.steps_past_a_stop = STEPS_PAST_A_STOP * require_exact
         self._folder, self._writer, self._state, self._conditions = folder, writer, state, conditions
@@ -171,6 +191,9 @@ class ResumeCheck(Observer):
         self._earlier = earlier = self._evidence.read(step, self._mark)
         has_gap = not earlier.probes and any(row["step"] > step for row in history.rows_in(earlier.rows))
         self._is_missing = (earlier.header is None or has_gap) and resumed is not None and resumed.prints is not None
+        if self._judge is not None:
+            self._evidence.begin(header, Earlier())
+            return self._judge.begin_judging(now, restored, [] if changed else found)
         if not starts or (resumed is not None and resumed.prints is None):
             self._evidence.begin(header, Earlier())
             return None
@@ -199,7 +222,10 @@ class ResumeCheck(Observer):
         """Take in what the ranks have just pooled. All ranks call it; under `require_exact` all may raise."""
         if self._evidence is not None:
             self._evidence.append(probes, self._checkpoints[0])
-        if self._is_open:
+        if self._judge is not None:
+            if self._evidence is not None and self._is_open:
+                self._judge.judge(probes, rows)
+        elif self._is_open:
             verdict = self.run.group.from_main(lambda: self._compare(probes, rows, last), "the verdict on the resume")
             if verdict is not None:
                 self._conclude(verdict, may_refuse=True)
@@ -209,7 +235,9 @@ class ResumeCheck(Observer):
         probes = self.drain()
         if self._evidence is not None:
             self._evidence.append(probes, self._checkpoints[0])
-        if self._is_open and (verdict := self._compare(probes, rows, last=True)):
+        if self._judge is not None and self._is_open:
+            self._judge.judge(probes, rows)
+        elif self._is_open and (verdict := self._compare(probes, rows, last=True)):
             self._conclude(verdict, may_refuse=False)
 
     def _compare(self, probes: Sequence[Probe], rows: Sequence[Mapping[str, Any]], last: bool) -> Verdict | None:

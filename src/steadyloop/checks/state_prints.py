@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.fingerprints import Fingerprint, Taken
 from steadyloop.checkpoint.modules import module_of
 from steadyloop.checkpoint.objects import all_members, state_of
@@ -43,6 +44,8 @@ def essentials(value: Any) -> Any:
     if isinstance(value, Optimizer):
         state = local_optimizer(value).state
         return {"lr": [x.get("lr") for x in value.param_groups], "state": [state.get(x) for x in parameters_of(value)]}
+    if isinstance(value, Attributes):
+        return value.sample()
     if isinstance(value, Cycle):
         return {"position": value.position}
     if isinstance(value, (Stepper, torch.amp.GradScaler)):

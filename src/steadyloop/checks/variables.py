@@ -23,7 +23,7 @@ from steadyloop.checkpoint.objects import Bundle, all_members, state_of
 from steadyloop.checkpoint.optimizers import local_optimizer
 from steadyloop.checks.checksums import checksum
 from steadyloop.checks.libraries import source_of
-from steadyloop.checks.references import CONTAINERS, Search, held_by
+from steadyloop.checks.references import CONTAINERS, Search, attribute_parts, held_by
 from steadyloop.data.cycle import Cycle
 from steadyloop.data.sampler_state import Stateful
 from steadyloop.metrics.torch_metrics import is_metric, metric_states
@@ -49,7 +49,7 @@ class VariableScanner:
 
         `limits` says where the search was cut short.
         """
-        members = list(all_members(tracked).values())
+        members = _members(tracked)
         global_generators = [getattr(draw, "__self__", None) for draw in (random.random, np.random.get_state)]
         held = held_by(tracked)
         known = set(map(id, [*_with_parts(members), *tracked.values(), *global_generators, torch.default_generator]))
@@ -58,7 +58,7 @@ class VariableScanner:
         objects: dict[str, Any] = {}
         values: dict[str, str] = {}
         seeds: dict[str, int] = {}
-        now, search = {}, Search()
+        now, search = {}, Search(saved=set(map(id, attribute_parts(tracked.values()))))
         counts: Counter[str] = Counter()
         for name, value, is_private in _reachable(search):
             if not is_private and (plain := _plain(name, value, known)) is not None:
@@ -94,7 +94,7 @@ class VariableScanner:
 
 def untracked_objects(tracked: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """The name and the kind of each stateful object in the script's variables that is not itself tracked."""
-    members = list(all_members(tracked).values())
+    members = _members(tracked)
     known = {id(x) for found in map(module_of, members) if found is not None for x in _contents(found)}
     known.update(map(id, _with_parts(members)))
     for name, value in Search().walk(frame_variables()):
@@ -105,6 +105,10 @@ def untracked_objects(tracked: dict[str, Any]) -> Iterator[tuple[str, str, Any]]
             if is_new and not has_tracked:  # Otherwise its own parts come up by themselves.
                 known.update(map(id, contents))
                 yield name, str(kind), value
+
+
+def _members(tracked: dict[str, Any]) -> list[Any]:
+    return [*all_members(tracked).values(), *attribute_parts(tracked.values())]
 
 
 def _with_parts(members: list[Any]) -> list[Any]:
@@ -142,13 +146,13 @@ def frame_variables() -> Variables:
         is_wrapper = frame.f_code.co_filename.startswith(_WRAPPERS) or package in ("contextlib", "tqdm", "rich")
         source = "own" if not (spaces or is_wrapper) else source_of(frame.f_globals)
         if source != "library":
-            for space in (_locals_of(frame), frame.f_globals):
+            for space in (locals_of(frame), frame.f_globals):
                 spaces.setdefault(id(space), (space, "__" if source == "own" else "_"))
         frame = frame.f_back
     return [item for space, hidden in spaces.values() for item in _named(space, "", hidden)]
 
 
-def _locals_of(frame: FrameType) -> Any:
+def locals_of(frame: FrameType) -> Any:
     """Before Python 3.13 a function's frame keeps the dict that it hands out, and with it what the script deletes."""
     space = frame.f_locals
     if type(space) is not dict or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from steadyloop.checkpoint.fingerprints import Fingerprint, is_near
 from steadyloop.checks.state_prints import FROZEN, LOOSE, NOTED, UNTRACKED
-from steadyloop.folder.evidence import Earlier, Probe
+from steadyloop.folder.evidence import Earlier
 from steadyloop.folder.history import rows_in
+from steadyloop.folder.probes import Probe
 
 Word = Literal["confirmed", "data confirmed", "close", "differs", "unchecked"]
 BATCH, LOGGED = "the batch", "="
-_SURE_AFTER = 3  # fractions that were all different, and all repeated to the last bit. No timing does that.
+SURE_AFTER = 3  # fractions that were all different, and all repeated to the last bit. No timing does that.
 _NOT_COMPARED = ("step", "epoch", "time")
 
 
@@ -64,7 +65,7 @@ class Comparison:
     def __init__(self, step: int, earlier: Earlier, known: Circumstances, restored: Mapping[str, Fingerprint]) -> None:
         self._step, self._known, self._restored = step, known, restored
         self._expected = {probe[:3]: probe.prints for probe in earlier.probes}
-        self._rows = (row for row in rows_in(earlier.rows) if row["step"] > step)
+        self._rows: Iterator[dict[str, Any]] = (row for row in rows_in(earlier.rows) if row["step"] > step)
         self._next_row, self._row_step = next(self._rows, None), step
         self._values: dict[str, deque[Any]] = defaultdict(deque)
         self._differences: list[Difference] = []
@@ -116,18 +117,20 @@ class Comparison:
                         self._values[name].append(value)
                     self._next_row = next(self._rows, None)
             for name, value in row.items():
-                is_number = isinstance(value, (int, float)) and not name.startswith("perf/")
-                if is_number and name not in _NOT_COMPARED and self._values.get(name):
+                if isinstance(value, (int, float)) and self._values.get(name) and self._counts(name):
                     self._add_value(step, name, self._values[name].popleft(), value)
                     self._rows_until = step
+
+    def _counts(self, name: str) -> bool:
+        return name not in _NOT_COMPARED and not name.startswith("perf/")
 
     def _add_value(self, step: int, name: str, was: float, now: float) -> None:
         """Up to the last fingerprint of the state, that decides. Past it, only a value that has proved itself can."""
         repeated = self._repeated[name]
         if was == now or (was != was and now != now):
-            if len(repeated) < _SURE_AFTER and now % 1:
+            if len(repeated) < SURE_AFTER and now % 1:
                 repeated.add(now)
-        elif step > self._last_state and len(repeated) == _SURE_AFTER and name not in self._loose:
+        elif step > self._last_state and len(repeated) == SURE_AFTER and name not in self._loose:
             if not (self._differences or self._known.rounding):
                 self._differences.append(Difference(step, 0, LOGGED + name, f"it was {was!r} and is now {now!r}"))
         else:
@@ -142,10 +145,10 @@ class Comparison:
 
     def verdict(self) -> Verdict:
         known = self._known
-        found = sorted(self._differences, key=_telling)
+        found = self.in_order(self._differences)
         if known.allowed:
             data = [x for x in found if x.name == BATCH or x.name.startswith(FROZEN)]
-            return Verdict("unchecked", notices=tuple(f"Under the change, {_say(x)}." for x in data[:1]))
+            return Verdict("unchecked", notices=tuple(f"Under the change, {wording_of(x)}." for x in data[:1]))
         beyond = [x for x in found if x.size is None or not known.rounding]
         if known.other_draws:  # Only what no draw can reach still counts.
             if not (sure := [x for x in beyond if x.restored or x.name == BATCH]) and beyond:
@@ -173,21 +176,25 @@ class Comparison:
         what += " and the next batch are the same" if self._batches else " are the same. No batch was compared"
         return Verdict("data confirmed", f"Resume checked: no step was repeated, and {what}.", notices)
 
+    @staticmethod
+    def in_order(differences: Iterable[Difference]) -> list[Difference]:
+        return sorted(differences, key=_telling)
+
     def _alarm(self, first: Difference, found: list[Difference]) -> str:
-        lines = [f"The resume is not exact: {_say(first)}.", f"Likely cause: {self._cause(first)}"]
-        if others := sorted({_label(x.name) for x in found} - {_label(first.name)}):
+        lines = [f"The resume is not exact: {wording_of(first)}.", f"Likely cause: {self.cause(first)}"]
+        if others := sorted({label_of(x.name) for x in found} - {label_of(first.name)}):
             lines.insert(1, f"Also different: {', '.join(others[:8])}.")
         if self._known.new_code:
             lines.append("The code has also changed since the earlier start.")
         return "\n".join([*lines, f"To look closer, run: steadyloop verify -- {self._known.command}"])
 
-    def _cause(self, found: Difference) -> str:
+    def cause(self, found: Difference) -> str:
         if found.name.startswith(FROZEN):
             return "the set-up builds or loads other frozen weights than it did. No checkpoint holds them."
         if found.name.startswith(UNTRACKED):
-            return f"{_label(found.name)} is not tracked, and has started over. Pass it to run.track."
+            return f"{label_of(found.name)} is not tracked, and has started over. Pass it to run.track."
         if found.restored:
-            return f"the load_state_dict of {_label(found.name)} does not bring back all that its state_dict gave."
+            return f"the load_state_dict of {label_of(found.name)} does not bring back all that its state_dict gave."
         if found.name == BATCH:
             return (
                 "the data has other contents or another order, as from an unsorted file listing or a set, or the "
@@ -206,12 +213,12 @@ def _telling(found: Difference) -> tuple[int, int]:
     return found.step, kinds.index(True)
 
 
-def _label(name: str) -> str:
+def label_of(name: str) -> str:
     if name.startswith(FROZEN):
         return f"the frozen part of `{name[1:]}`"
     return name if name == BATCH else f"`{name.lstrip(LOOSE + UNTRACKED + LOGGED)}`"
 
 
-def _say(found: Difference) -> str:
+def wording_of(found: Difference) -> str:
     when = f"as restored at step {found.step}" if found.restored else f"at step {found.step}"
-    return f"{_label(found.name)} differs {when}{f' on rank {found.rank}' if found.rank else ''} ({found.detail})"
+    return f"{label_of(found.name)} differs {when}{f' on rank {found.rank}' if found.rank else ''} ({found.detail})"

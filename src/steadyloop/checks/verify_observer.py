@@ -5,10 +5,8 @@ A normal run never imports this.
 
 from __future__ import annotations
 
-import json
 import math
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -20,6 +18,7 @@ from steadyloop import randomness
 from steadyloop.checks.checksums import checksum, checksums
 from steadyloop.checks.observers import Observer, Request
 from steadyloop.checks.variables import VariableScanner
+from steadyloop.checks.visit_observer import halt
 from steadyloop.checks.weights import find_weights, weights_checksum
 from steadyloop.errors import Stopped
 from steadyloop.folder import redirect
@@ -27,7 +26,6 @@ from steadyloop.folder import redirect
 LATER_STEPS = 4  # for each outermost loop that opens near or past the limit
 LATER_LOOPS = 4
 MAX_WAIT = 100_000  # steps past the limit, for training to begin
-_SECONDS_TO_BE_KILLED = 30
 
 
 class VerifyObserver(Observer):
@@ -35,11 +33,12 @@ class VerifyObserver(Observer):
 
     watches_steps = True
 
-    def __init__(self, root: Path, folder: Path, fresh: bool) -> None:
+    def __init__(self, root: Path, folder: Path, fresh: bool, forked_at: int) -> None:
+        self._forked_at = forked_at
         self._root, self._scanner = root, VariableScanner()
         self._asked_for = {"folder": str(folder), "fresh": bool(fresh)}
         self._earliest_cut = 0
-        self._halting_for: str | None = None
+        self._halting_for = ""
         self._weights: dict[str, Any] = {}
         self._checksums: dict[str, str] = {}  # of the weights, when last seen within this outermost loop
         self._tracked_ids: list[int] = []
@@ -49,9 +48,9 @@ class VerifyObserver(Observer):
 
     def opened(self) -> None:
         self._name = os.path.relpath(self.run.folder, self._root)
-        orders = json.loads((self._root / redirect.ORDERS).read_text())
+        orders = redirect.read_orders(self._root)
         self._steps: int = orders["steps"]
-        self._begin: int = orders["begins"].get(self._name, 0)
+        self._begin: int = orders["begins"].get(self._name, self._forked_at)
         self._patience: float = orders["patience"]
         # The first pass finds out how far to go, and the others are told.
         limits = orders["limits"]
@@ -73,6 +72,8 @@ class VerifyObserver(Observer):
 
     def before_step(self, batch: Any) -> None:
         step = self.run.position.step + 1
+        if self._is_finding_limit and self._watch_until is None:
+            self._begin = step - 1  # after `run.start_at`, say
         resumed, self._resuming = self._resuming and step > self._begin + 1, False
         self._note_update(step - 1)  # by the lines at the end of an epoch
         self._watch_until = self._watch_until or step - 1 + self._steps
@@ -131,11 +132,7 @@ class VerifyObserver(Observer):
         return not has_trained
 
     def flushed(self) -> None:
-        """Verify kills the whole job from outside, as a scheduler would. If it is gone, this process must not go on."""
-        if self.run.group.rank == 0:
-            self._write({"event": "halt", "why": self._halting_for})
-        time.sleep(_SECONDS_TO_BE_KILLED)
-        os.kill(os.getpid(), signal.SIGKILL)
+        halt(self._root, self.run, self._halting_for)
 
     def after_stage(self, stage: int, skipped: bool) -> None:
         self._earliest_cut = self.run.position.step + LATER_STEPS
@@ -161,9 +158,4 @@ class VerifyObserver(Observer):
 
     def _report(self, event: str, **details: Any) -> None:
         where = {"run": self._name, "rank": self.run.group.rank, "step": self.run.position.step}
-        self._write({"event": event, **where, **details})
-
-    def _write(self, event: dict[str, Any]) -> None:
-        # One write to the end of the file, so that the ranks' lines do not mix.
-        with (self._root / redirect.EVENTS).open("ab", buffering=0) as file:
-            file.write(json.dumps({**event, "time": time.time()}).encode() + b"\n")
+        redirect.report(self._root, {"event": event, **where, **details})

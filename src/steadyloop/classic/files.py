@@ -166,10 +166,11 @@ class Collector:
     The first save keeps an earlier run's `loss.npy` as `loss.1.npy`, or under the next free number.
     """
 
+    _own_file: str | None = None
+
     def __init__(self, fn: str | os.PathLike[str]) -> None:
         self.fn = os.fspath(fn).removesuffix(".npy") + ".npy"
         self.collections: list[Any] = []
-        self._own_file: str | None = None
 
     @classmethod
     def load(cls, fn: str | os.PathLike[str]) -> Collector:

@@ -8,7 +8,7 @@ import logging
 import math
 import time
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,16 +16,18 @@ import torch
 from torch import Tensor
 
 from steadyloop.classic.failures import FailedTypeCheck
+from steadyloop.classic.old_pickles import OpensOldPickles
 from steadyloop.distributed import ranks
 from steadyloop.errors import UnstorableError, UsageError
 from steadyloop.metrics.rows import Sum, capture, combine, reduce_by_name, resolve
+from steadyloop.run.iterable import numbered
 
 T = TypeVar("T")
 
 MAX_UNREAD = 4096
 
 
-class SmoothedValue:
+class SmoothedValue(OpensOldPickles):
     """A metric's last `window_size` values and its overall weighted mean, printed as `fmt`. If empty, it reads NaN.
 
     GPU tensors are copied to the CPU only when the meter is read, or when 4096 are waiting. `median` and `avg` have
@@ -162,6 +164,10 @@ class SmoothedValue:
         self._read()  # so that the pickle opens on a machine without this device
         return self.__dict__
 
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        SmoothedValue.__init__(self)
+        super().__setstate__(state)
+
 
 class MetricLogger:
     """`SmoothedValue`s by name, printed with `delimiter` between them. The modern equivalent is `run.log`.
@@ -231,7 +237,8 @@ class MetricLogger:
     def log_every(self, iterable: Iterable[T], print_freq: int, header: str | None = None) -> Iterator[T]:
         """Yield from `iterable`, and log `header` and the meters after every `print_freq`-th item and the last.
 
-        The lines go to `logging.info`, so they show once the root logger is at INFO, as after `get_logger`.
+        The lines go to `logging.info`, or are printed on rank 0 while the root logger has its default level. Around a
+        resumed loop of a `Run`, the count goes on from where that continues.
         """
         if not print_freq:
             raise UsageError(f"print_freq is {print_freq!r}. Pass the number of items between reports, at least 1.")
@@ -242,7 +249,7 @@ class MetricLogger:
             length = len(iterable)  # type: ignore[arg-type]
         step_time, data_time = SmoothedValue(fmt="{avg:.4f}"), SmoothedValue(fmt="{avg:.4f}")
         start = previous = time.time()
-        for index, item in enumerate(iterable):
+        for index, item in numbered(iterable, length):
             data_time.update(time.time() - previous)
             yield item
             step_time.update(time.time() - previous)
@@ -251,11 +258,19 @@ class MetricLogger:
                 fields = [header, *progress, str(self), f"time: {step_time}", f"data: {data_time}"]
                 if torch.cuda.is_available():
                     fields.append(f"max mem: {torch.cuda.max_memory_allocated() / 2**20:.0f}")
-                logging.info(self.delimiter.join(fields))
+                _report(self.delimiter.join(fields))
             previous = time.time()
         elapsed = time.time() - start
         each = elapsed / step_time.count if step_time.count else 0.0
-        logging.info(f"{header} Total time: {timedelta(seconds=int(elapsed))} ({each:.4f} s / it)")
+        _report(f"{header} Total time: {timedelta(seconds=int(elapsed))} ({each:.4f} s / it)")
+
+
+def _report(line: str) -> None:
+    root = logging.getLogger()
+    if root.isEnabledFor(logging.INFO):
+        logging.info(line)
+    elif root.level == logging.WARNING and root.manager.disable < logging.INFO and ranks.is_main():
+        print(line, flush=True)
 
 
 def _counter_and_eta(index: int, length: int | None, seconds_each: float) -> Sequence[str]:

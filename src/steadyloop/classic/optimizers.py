@@ -12,12 +12,13 @@ from torch.optim.lr_scheduler import MultiStepLR
 
 from steadyloop import ode
 from steadyloop.classic.failures import FailedTypeCheck, FailedValueCheck
+from steadyloop.classic.old_pickles import OpensOldPickles
 from steadyloop.errors import UsageError
 from steadyloop.optim.several import Optimizers, Schedulers
 from steadyloop.profiling import parameters
 
 
-class OptimizerList(Optimizers):
+class OptimizerList(OpensOldPickles, Optimizers):
     """Step the optimizers `optims` together. A `Run` and a `Stepper` take it. Modern: `sl.Optimizers`."""
 
     def __init__(self, optims: Iterable[Optimizer]) -> None:
@@ -47,7 +48,7 @@ class OptimizerList(Optimizers):
         super().load_state_dict(state_dict)
 
 
-class MultiStepLRList(Schedulers):
+class MultiStepLRList(OpensOldPickles, Schedulers):
     """Step and save the `MultiStepLR`s `scheds` as one. `allow_none` allows None entries. Modern: `sl.Schedulers`."""
 
     def __init__(self, scheds: Iterable[MultiStepLR | None], allow_none: bool = False) -> None:

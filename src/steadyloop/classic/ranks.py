@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import functools
+import numbers
 import os
+import zlib
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from steadyloop.errors import UsageError, whole_number
 _DEFAULT_PORT = 1235
 _FIRST_RUN_PORT = 12350
 _LAST_RUNID = 65535 - _FIRST_RUN_PORT
+_NAMED_PORTS = 32768 - _FIRST_RUN_PORT  # Linux hands out the higher ones by itself.
 
 
 def is_dist_avail_and_initialized() -> bool:
@@ -97,20 +100,28 @@ def _read_slurm(args: Any, url: str) -> None:
 def ddp_setup(rank: int, world_size: int, runid: int | str | None = None) -> None:
     """Join a process group of `world_size` on this machine as `rank`, at port 1235 or 12350 + `runid`.
 
-    It turns on `cudnn.benchmark`. Every rank must call this. The modern equivalent is `with Run(...)` under torchrun.
+    A `runid` that is a name gives a port that follows from it. It turns on `cudnn.benchmark`. Every rank must call
+    this. The modern equivalent is `with Run(...)` under torchrun.
     """
     if whole_number("rank", rank, 0) >= whole_number("world_size", world_size, 1):
         raise UsageError(f"rank={rank} is not in a group of {world_size}. Pass one from 0 to {world_size - 1}.")
-    if runid is not None and not (str(runid).isdecimal() and int(runid) <= _LAST_RUNID):
-        raise UsageError(
-            f"runid={runid!r} gives no port when added to {_FIRST_RUN_PORT}. Pass an integer from 0 to {_LAST_RUNID}."
-        )
-    os.environ["MASTER_ADDR"] = "localhost"
-    os.environ["MASTER_PORT"] = str(_DEFAULT_PORT if runid is None else _FIRST_RUN_PORT + int(runid))
+    os.environ.update(MASTER_ADDR="localhost", MASTER_PORT=str(_port_of(runid)))
     torch.backends.cudnn.benchmark = True
     # Scripts that skip the first GPUs go on to choose their own, which replaces this choice.
     backend = _claim_device(rank % max(torch.cuda.device_count(), 1))
     dist.init_process_group(backend=backend, rank=rank, world_size=world_size)
+
+
+def _port_of(runid: object) -> int:
+    text = "" if runid is None else str(runid)
+    if text.isdecimal() and int(text) <= _LAST_RUNID:
+        return _FIRST_RUN_PORT + int(text)
+    if isinstance(runid, numbers.Number):
+        raise UsageError(
+            f"runid={runid!r} gives no port when added to {_FIRST_RUN_PORT}. Pass an integer from 0 to {_LAST_RUNID}, "
+            "or a name."
+        )
+    return _FIRST_RUN_PORT + zlib.crc32(os.fsencode(text)) % _NAMED_PORTS if text else _DEFAULT_PORT
 
 
 def _claim_device(gpu: int) -> str:

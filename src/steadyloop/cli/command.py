@@ -19,7 +19,11 @@ from steadyloop.version import __version__
 
 # Each is a module with SUMMARY, DESCRIPTION, EXAMPLES (a list of arguments, or the whole epilog),
 # `add_arguments(parser)`, and `execute(arguments)`, which may return an exit status.
-COMMANDS = "train new sweep resume verify ls show diff check report export sync profile completion".split()  # noqa: SIM905
+COMMANDS = [
+    *("train", "new", "sweep", "resume", "verify"),
+    *("replay", "explain", "audit", "fork", "rewind", "thin"),
+    *("ls", "watch", "show", "diff", "check", "table", "report", "export", "sync", "profile", "completion"),
+]
 _STYLE: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
 
 EXAMPLES = """\
@@ -30,6 +34,18 @@ examples:
   steadyloop export runs/image -o model.safetensors  take the weights out
 
 Each command has a --help of its own."""
+
+
+class _Parser(argparse.ArgumentParser):
+    """A command that `takes_command` has arguments of its own first, and gets all after `--` as `words`."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not (self.get_default("takes_command") and args and "--" in args):
+            return super().parse_known_args(args, namespace)
+        at = args.index("--")
+        parsed, unknown = super().parse_known_args(args[:at], namespace)
+        parsed.words = list(args[at + 1 :])
+        return parsed, unknown
 
 
 def build_parser(all_recipes: bool = True) -> argparse.ArgumentParser:
@@ -44,7 +60,7 @@ def build_parser(all_recipes: bool = True) -> argparse.ArgumentParser:
     # `runs_other_code`, a user's or a client library's, warnings keep their place and a closed pipe may be that code's.
     parser.set_defaults(error_status=1, runs_other_code=False, build_parser=build_parser)
     parser.add_argument("--version", action="version", version=f"steadyloop {__version__}")
-    commands = parser.add_subparsers(title="commands", required=True)
+    commands = parser.add_subparsers(title="commands", required=True, parser_class=_Parser)
     for name in COMMANDS:
         module = importlib.import_module(f"steadyloop.cli.{name}")
         if isinstance(epilog := module.EXAMPLES, list):

@@ -38,6 +38,8 @@ def execute(arguments: argparse.Namespace) -> int:
         if len(shown) < len(items):
             show(f"  and {len(items) - len(shown)} more, which --all lists")
 
+    lineage = [f"{side} was {parent}" for side, parent in zip("AB", found.parents, strict=True) if parent]
+    section("lineage", lineage + [f"They share their first {found.shared} steps."] * (found.shared is not None))
     for topic in ("config", "code", "versions", "hardware"):
         section(f"{topic} (A -> B)", getattr(found, topic))
     section("history", [found.parting] if found.parting else [])

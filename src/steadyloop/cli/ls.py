@@ -13,6 +13,7 @@ from steadyloop.trackers.console import Console
 from steadyloop.trackers.wording import duration, number
 
 MAX_SETTINGS = 8  # columns of the table; JSON and CSV have them all
+MAX_ATTACHED = 4  # likewise
 _FIELDS = ("folder", "status", "step", "progress", "watched", "best", "starts", "updated", "problem")
 SUMMARY = "list runs with their status, best value and differing settings"
 DESCRIPTION = "List the runs under a folder, sweeps' trials included, with the settings that vary among them."
@@ -52,21 +53,37 @@ def execute(arguments: argparse.Namespace) -> None:
 
 
 def as_dict(run: Summary) -> dict[str, Any]:
-    return {field.name: getattr(run, field.name) for field in dataclasses.fields(run)} | {"folder": str(run.folder)}
+    plain = {"folder": str(run.folder), "parent": run.parent and dataclasses.asdict(run.parent)}
+    return {field.name: getattr(run, field.name) for field in dataclasses.fields(run)} | plain
 
 
 def as_rows(runs: Sequence[Summary], settings: Mapping[str, Sequence[Any]]) -> Iterator[list[Any]]:
     logged = list(dict.fromkeys(name for run in runs for name in run.last))
-    checked = ["check"] * any(run.check for run in runs)
-    yield [*_FIELDS, *(f"config.{name}" for name in settings), *(f"last.{name}" for name in logged), *checked]
+    extra = [name for name in ("check", "parent") if any(getattr(run, name) for run in runs)]
+    results = _attached_names(runs)
+    later = ["best_step", *(f"{kind}.{name}" for name in results for kind in ("attached", "attached_at"))]
+    yield [*_FIELDS, *(f"config.{name}" for name in settings), *(f"last.{name}" for name in logged), *extra, *later]
     for index, run in enumerate(runs):
         own = map(as_dict(run).get, _FIELDS)
         yield [
             *own,
             *(values[index] for values in settings.values()),
             *map(run.last.get, logged),
-            *(run.check for _ in checked),
+            *((found := getattr(run, name)) and str(found) for name in extra),
+            run.best_step,
+            *(found.get(name) for name in results for found in (run.attached, run.attached_at)),
         ]
+
+
+def _attached_names(runs: Sequence[Summary]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.attached))
+
+
+def _attached_of(run: Summary, name: str) -> str:
+    """With its step, unless the run is still there."""
+    if name not in run.attached:
+        return "-"
+    return number(run.attached[name]) + f" at {run.attached_at[name]}" * (run.attached_at[name] != run.step)
 
 
 def step_of(run: Summary) -> str:
@@ -83,9 +100,18 @@ def _show(runs: Sequence[Summary], varying: Mapping[str, Sequence[Any]]) -> None
     for index, run in enumerate(runs):
         own = [str(run.folder), run.status, step_of(run), run.progress or "-", best_of(run), moment(run.updated)]
         rows.append(own + ["-" if (value := varying[name][index]) is None else brief(value) for name in names])
+    if any(run.parent for run in runs):
+        for row, parent in zip(rows, ["from", *(x.parent.brief if x.parent else "-" for x in runs)], strict=True):
+            row.insert(6, brief(parent))
     if any(run.check for run in runs):
         for row, check in zip(rows, ["resume", *(run.check or "-" for run in runs)], strict=True):
             row.insert(6, brief(check))
+    results = _attached_names(runs)
+    rows[0][5:5] = map(brief, results[:MAX_ATTACHED])
+    for row, run in zip(rows[1:], runs, strict=True):
+        row[5:5] = (_attached_of(run, name) for name in results[:MAX_ATTACHED])
     show_table(rows)
+    if len(results) > MAX_ATTACHED:
+        Console().say(f"{len(results) - MAX_ATTACHED} more names are attached. --csv and --json have them all.")
     if len(varying) > len(names):
         Console().say(f"{len(varying) - len(names)} more settings vary. --csv and --json have them all.")

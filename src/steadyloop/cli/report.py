@@ -17,10 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", default="report.html", metavar="FILE", help="the page to write (default: %(default)s)")
     about_size = "include logged images and text until the page has this size (default: %(default)s)"
     add("--size-mb", type=int, default=10, metavar="N", help=about_size)
+    about_over = "a setting in which the runs of one group may differ; can be repeated (default: seed)"
+    add("--over", action="append", metavar="NAME", help=about_over)
 
 
 def execute(arguments: argparse.Namespace) -> None:
     from steadyloop.analysis.report import report
 
-    page = report(arguments.folders, arguments.output, size_mb=arguments.size_mb)
+    page = report(arguments.folders, arguments.output, size_mb=arguments.size_mb, over=arguments.over or "seed")
     print(f"Wrote {printable(str(page))} ({page.stat().st_size / 1e6:.1f} MB).")

@@ -8,7 +8,7 @@ import shlex
 import subprocess
 import sys
 
-from steadyloop.analysis.relaunch import relaunch_of
+from steadyloop.analysis.relaunch import agrees, relaunch_of
 from steadyloop.cli.common import show
 from steadyloop.errors import UsageError
 
@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     if plan.dropped_fresh:
         show("--fresh is left out, since it would start the run over.")
-    if not arguments.yes and not _agrees():
+    if not arguments.yes and not agrees("Run it?"):
         show("Nothing was run.")
         return 1
     sys.stdout.flush()
@@ -48,12 +48,3 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"Cannot run {plan.command[0]!r}: {error.strerror}. Activate the run's environment, or run it by hand."
         ) from error
-
-
-def _agrees() -> bool:
-    if sys.stdin is None or not sys.stdin.isatty():
-        raise UsageError("There is no terminal to ask on. Add --yes to run this command.")
-    try:
-        return input("Run it? [y/N] ").strip().lower() in ("y", "yes")
-    except EOFError:
-        return False

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import signal
 import sys
-from types import FrameType
 
+from steadyloop.cli.visiting import ending_the_script_too, show_text
 from steadyloop.errors import UsageError
 from steadyloop.trackers.wording import printable
 
@@ -46,23 +45,14 @@ def execute(arguments: argparse.Namespace) -> int:
     given = {
         name: value for name in ("steps", "timeout", "from_run") if (value := getattr(arguments, name)) is not None
     }
-    # The script has a session of its own, so these signals would end this process and leave that one.
-    ending = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    handlers = {x: signal.signal(x, _leave) for x in ending if signal.getsignal(x) == signal.SIG_DFL}
     try:
-        verdict = verify(words, **given, scratch=arguments.scratch, verbose=arguments.verbose, progress=_show)
+        with ending_the_script_too():
+            verdict = verify(words, **given, scratch=arguments.scratch, verbose=arguments.verbose, progress=_show)
     except UsageError as error:
         arguments.refuse(printable(str(error)))
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    print("\n".join(map(printable, str(verdict).expandtabs(4).split("\n"))))
+    show_text(verdict)
     return verdict.exit_code
 
 
 def _show(text: str) -> None:
     print(f"{text} ...", file=sys.stderr, flush=True)
-
-
-def _leave(number: int, frame: FrameType | None) -> None:
-    raise SystemExit(128 + number)

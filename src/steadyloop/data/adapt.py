@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import DataLoader, IterableDataset
 
 from steadyloop.data.loader import Loader
+from steadyloop.data.prepared import is_prepared, order_of
 from steadyloop.data.workers import unchanged
 from steadyloop.errors import UsageError
 
@@ -23,10 +24,10 @@ _SETTINGS = (
     "persistent_workers",
 )
 
-_rebuilt: WeakKeyDictionary[DataLoader[Any], tuple[dict[str, Any], Loader]] = WeakKeyDictionary()
+_rebuilt: WeakKeyDictionary[DataLoader[Any], dict[bool, tuple[dict[str, Any], Loader]]] = WeakKeyDictionary()
 
 
-def as_loader(source: Any) -> Loader:
+def as_loader(source: Any, *, training: bool = True) -> Loader:
     """A Loader as it is, a torch DataLoader rebuilt as one, or a list, tuple or range of ready batches.
 
     >>> list(as_loader(DataLoader(range(3), batch_size=2)))
@@ -35,18 +36,38 @@ def as_loader(source: Any) -> Loader:
     if isinstance(source, Loader):
         return source
     if isinstance(source, DataLoader):
-        return _from_torch(source)
+        return _from_torch(source, training)
     if isinstance(source, (list, tuple, range)):
         return Loader(source, batch_size=None, collate_fn=unchanged)
     raise UsageError(
         f"Batches cannot be taken from a {type(source).__name__}, since there is no way back to a position "
         "in it. Pass a Loader, a torch DataLoader or a list of batches. Wrap a dataset or tensors as "
-        "Loader(data, batch_size=...), and put tqdm, zip or enumerate outside the call."
+        "Loader(data, batch_size=...), and put tqdm, zip or enumerate outside the call. For a loader that is "
+        "repeated without end, pass the loader itself and steps=."
     )
 
 
-def _from_torch(source: DataLoader[Any]) -> Loader:
-    for method in ("__iter__", "_get_iterator"):
+def slicing_notice(source: Any, loader: Loader, shares: int) -> str | None:
+    """What to say if the ranks divide batches of a torch DataLoader, each of which would be one rank's under torch."""
+    if shares == 1 or not isinstance(source, DataLoader) or is_prepared(source) or loader.sharded:
+        return None
+    size = loader.batch_size
+    if size is None:
+        return (
+            f"This DataLoader has no DistributedSampler, so each batch is a global batch, divided among {shares} ranks."
+        )
+    if size != getattr(source.batch_sampler, "batch_size", None):  # A DistributedSampler has multiplied it.
+        return None
+    each = f"{size // shares}" + (f" or {size // shares + 1}" if size % shares else "")
+    return (
+        f"This DataLoader has no DistributedSampler, so its batch size is the global batch: {size} samples a step, "
+        f"{each} per rank. For {size} per rank, give it a DistributedSampler, or a batch size of {size * shares}."
+    )
+
+
+def _from_torch(source: DataLoader[Any], training: bool) -> Loader:
+    prepared = is_prepared(source)
+    for method in () if prepared else ("__iter__", "_get_iterator"):
         if getattr(type(source), method, None) is not getattr(DataLoader, method, None):
             raise UsageError(
                 f"{type(source).__name__} overrides {method}, so rebuilding it from its settings would leave "
@@ -54,20 +75,22 @@ def _from_torch(source: DataLoader[Any]) -> Loader:
                 "or in the training loop."
             )
     settings = {name: getattr(source, name) for name in _SETTINGS}
-    known = _rebuilt.get(source)
+    may_pad = prepared and training
+    known = _rebuilt.get(source, {}).get(may_pad)
     # torch lets most settings be changed between passes.
     if known is not None and known[0] == settings:
         return known[1]
-    if isinstance(source.dataset, IterableDataset):
+    # To torch, a tuple of tensors holds samples rather than columns.
+    dataset: Any = source.dataset
+    samples = list(dataset) if type(dataset) is tuple else dataset
+    if prepared:
+        loader = Loader(samples, **order_of(source, training=training), **settings)
+    elif isinstance(source.dataset, IterableDataset):
         loader = Loader(source.dataset, source.batch_size, drop_last=source.drop_last, sharded=True, **settings)
         loader.per_process = True
     elif source.batch_sampler is not None:
-        # To torch, a tuple of tensors holds samples rather than columns.
-        dataset: Any = source.dataset
-        if type(dataset) is tuple:
-            dataset = list(dataset)
-        loader = Loader(dataset, batch_sampler=source.batch_sampler, **settings)
+        loader = Loader(samples, batch_sampler=source.batch_sampler, **settings)
     else:
         loader = Loader(source.dataset, None, sampler=source.sampler, **settings)
-    _rebuilt[source] = settings, loader
+    _rebuilt.setdefault(source, {})[may_pad] = settings, loader
     return loader

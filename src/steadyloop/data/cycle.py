@@ -60,6 +60,11 @@ class Cycle:
         hand_over()
         return batch
 
+    @property
+    def indices(self) -> list[Any] | None:
+        """The dataset indices of the batch that was last yielded, or None for a stream and before the first."""
+        return None if self._items is None else self._feed.indices(self.position - 1)
+
     def attach(self, key: int, device: torch.device | str, rank: int = 0, world_size: int = 1) -> None:
         """From the current position on, yield share `rank` of `world_size` shares, under `key` and on `device`."""
         attached = (key, torch.device(device), rank, world_size)

@@ -12,6 +12,7 @@ from steadyloop import activity
 from steadyloop.data.indexed import Indexed
 from steadyloop.data.plan import Item, Plan, Share
 from steadyloop.data.settings import LoaderSettings
+from steadyloop.data.sizes import cannot_resize
 from steadyloop.data.streams import Streamed
 from steadyloop.errors import UsageError, whole_number
 from steadyloop.randomness import reset_rnn_dropout
@@ -30,7 +31,7 @@ class Feed:
     processes. `total` counts the samples of the global batch and `size` those of this share. An empty share
     has size 0, with a stand-in batch of one sample when training or asked for, else None.
     When not training, `drop_last` is ignored. `ordered` ignores `shuffle`. `sources` are the tracked values that a
-    sampler reads, each with `state_dict` and `load_state_dict`.
+    sampler reads, each with `state_dict` and `load_state_dict`. `was` is the batch size before `start`, if another.
 
     Attributes:
         length: The number of batches from 0, or None if it is unknown.
@@ -59,6 +60,7 @@ class Feed:
         ordered: bool = False,
         stand_in: bool = False,
         sources: Mapping[str, Any] | None = None,
+        was: int | None = None,
     ) -> None:
         start = whole_number("start", start, 0)
         steps = None if steps is None else whole_number("steps", steps, 0)
@@ -67,7 +69,9 @@ class Feed:
         share = Share(rank, world_size, training or stand_in)
         self.uneven = loader.sharded and share.count > 1
         shuffle, drop_last = loader.shuffle and not ordered, loader.drop_last and training
-        plan = Plan(key, epoch, start, steps, share, shuffle, drop_last, self.uneven)
+        plan = Plan(key, epoch, start, steps, share, shuffle, drop_last, self.uneven, was)
+        if was is not None and loader.is_stream:
+            raise cannot_resize("a stream", was)
         self._source = Streamed(loader, plan, state) if loader.is_stream else Indexed(loader, plan, state, sources)
         self._running: weakref.ref[Generator[Item, None, None]] | None = None
         self.length: int | None = self._source.pass_length if steps is None else steps
@@ -100,6 +104,10 @@ class Feed:
     def is_on(self, device: torch.device) -> bool:
         """Whether the batches of the current iteration are sure to be on this device already."""
         return isinstance(self._source, Indexed) and self._source.device == device
+
+    def indices(self, number: int) -> list[Any] | None:
+        """This share's dataset indices of the batch that was last taken, by its number. A stream has none."""
+        return self._source.indices(number) if isinstance(self._source, Indexed) else None
 
     def state(self, done: int) -> Any:
         """What to pass as `state`, with `start=done`, to continue. One batch more may have been taken."""

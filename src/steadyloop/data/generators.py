@@ -54,7 +54,14 @@ class Generators:
                 self.set_stored_state(states)
 
 
-def _find(owners: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
+def generators_in(owner: object, depth: int = MAX_DEPTH) -> list[tuple[str, Any]]:
+    """Each with its path of attributes, such as ".transform.rng". The global ones are left out."""
+    shared = [torch.default_generator, *(getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))]
+    found = ((path[1:].replace("@", "_"), x) for path, x in _find((owner,), depth))
+    return [(path, x) for path, x in found if not any(x is other for other in shared)]
+
+
+def _find(owners: tuple[object, ...], max_depth: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:
     """Name each generator by its path, so that its seed does not depend on what else is found."""
     queue: deque[tuple[str, Any, int]] = deque((str(i), owner, 0) for i, owner in enumerate(owners))
     seen: dict[int, Any] = {}
@@ -66,7 +73,7 @@ def _find(owners: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
         if issubclass(type(value), GENERATORS):
             if not isinstance(value, random.SystemRandom):
                 yield path, value
-        elif depth < MAX_DEPTH:
+        elif depth < max_depth:
             for name, child in _children(value):
                 if not issubclass(type(child), _OPAQUE):
                     queue.append((f"{path}.{name}", child, depth + 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Generator, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from steadyloop.data.sampler_state import DrawnAhead, own_sources
 from steadyloop.data.samplers import draw, layers_of, sampler_length
 from steadyloop.data.samples import SampleReader, Task
 from steadyloop.data.settings import LoaderSettings, lease_workers, wants_pinning
+from steadyloop.data.sizes import BatchSizes, batches_in, cannot_resize
 from steadyloop.data.tensors import Table, as_table
 from steadyloop.errors import UsageError
 
@@ -46,15 +47,26 @@ class Indexed:
         elif self._sampler is not None:
             drawn = sampler_length(self._sampler, plan.pass_key(0), plan.pass_epoch(0))
         self._length = drawn
-        self.pass_length = drawn
-        if drawn is not None:
-            self.pass_length = drawn // self._size if plan.drop_last else -(-drawn // self._size)
+        self._sizes = BatchSizes.resumed(self._size, plan.start, state, plan.was)
+        if self._sizes.has_changed and sources:
+            raise cannot_resize("a sampler with a state", plan.was or self._size)
+        self._next_pass = 0  # the number of its first batch, as the sampler draws it
+        self.pass_length = None if drawn is None else self._sizes.in_first_pass(drawn, plan.drop_last)
         if self.pass_length == 0 and not plan.uneven:
             raise self._empty(drawn or 0)
 
     def state(self, done: int) -> dict[str, Any] | None:
         state = self._ahead.state(done)
-        return state and state | {"length": self._length}
+        return state | {"length": self._length} if state else self._sizes.stored() or None
+
+    def indices(self, number: int) -> list[Any]:
+        """This share's indices of the latest batch. They are worked out again, so only asking costs."""
+        if self._sampler is not None:
+            drawn = self._ahead.indices(number)
+        else:
+            drawn = next(self._blocks(number, number + 1))[2][0].tolist()
+        low, _, size = self._plan.local_share.of(len(drawn)) if self._loader.batched else (0, 1, 1)
+        return [x.tolist() if isinstance(x, (np.generic, torch.Tensor)) else x for x in drawn[low : low + size]]
 
     def items(self) -> Generator[Item, None, None]:
         loader = self._loader
@@ -105,16 +117,19 @@ class Indexed:
             for row, indices in enumerate(block.tolist()):
                 yield Task(key, position + row * self._size, indices, plan.share)
 
-    def _blocks(self) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
+    def _blocks(
+        self, start: int | None = None, stop: int | None = None
+    ) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
         """Our own order as matrices with a batch in each row, each with its pass's key and first position."""
         plan, size, samples, per_pass = self._plan, self._size, self._samples, self.pass_length
         assert per_pass
-        done, end = plan.start, per_pass if plan.steps is None else plan.steps
+        done = plan.start if start is None else start
+        end = stop or (per_pass if plan.steps is None else plan.steps)
         while done < end:
-            number, first = divmod(done, per_pass)
+            number, low = self._sizes.locate(done, samples, plan.drop_last)
             key = plan.pass_key(number)
-            batches = min(max(1, CHUNK // size), per_pass - first, end - done)
-            low, high = first * size, min((first + batches) * size, samples)
+            batches = min(max(1, CHUNK // size), batches_in(samples - low, size, plan.drop_last), end - done)
+            high = min(low + batches * size, samples)
             order = shuffled(key, samples, low, high) if plan.shuffle else np.arange(low, high, dtype=np.int64)
             whole = len(order) // size * size
             if whole:
@@ -134,6 +149,12 @@ class Indexed:
         key, epoch = plan.pass_key(number), plan.pass_epoch(number)
         if self._loader.batch_sampler is not None:
             yield from (list(filter(None, map(list, chunk))) for chunk in draw(self._sampler, key, epoch, 64))
+            return
+        if self._sizes.has_changed:
+            drawn = chain.from_iterable(draw(self._sampler, key, epoch, CHUNK))
+            for batch in self._sizes.cut(drawn, self._next_pass, plan.drop_last):
+                self._next_pass += 1
+                yield [batch]
             return
         indices: list[Any] = []
         for chunk in draw(self._sampler, key, epoch, CHUNK if self._loader.batched else 64):

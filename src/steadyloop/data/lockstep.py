@@ -26,7 +26,7 @@ class Lockstep:
         self._stride = stride
         self._feed, self._start, self._group, self._warn = feed, start, group, warn
         self._states = {start: feed.state(start)}
-        self.close = feed.close
+        self.close, self.indices = feed.close, feed.indices
 
     def state(self, done: int) -> Any:
         return self._states[done]

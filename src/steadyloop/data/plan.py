@@ -57,6 +57,8 @@ class Plan:
     drop_last: bool
     uneven: bool
     """Whether each of several shares has a sampler or stream of its own, whose batches are not sliced."""
+    was: int | None = None
+    """The batch size before `start`, if that was another."""
 
     @property
     def local_share(self) -> Share:

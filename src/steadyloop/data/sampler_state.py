@@ -99,6 +99,10 @@ class DrawnAhead:
             "current": {name: copy.deepcopy(self._sources[name].state_dict()) for name in self._own},
         }
 
+    def indices(self, number: int) -> list[Any]:
+        """Those of a batch that has been drawn, and may not have been trained on yet."""
+        return self._queue[number - self._oldest][2]
+
     def batches(self, chunks: Chunks, more: Callable[[int], bool], keep: int) -> Iterator[Drawn]:
         """From the start on. The last `keep` may not have been trained on yet.
 

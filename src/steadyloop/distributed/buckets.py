@@ -68,6 +68,11 @@ class BucketOrders:
         outside = {key for ddp, key in self._keys.items() if _has_gradients_outside(ddp)}
         return {key: {**order, "outside": key in outside} for key, order in self._orders.items()}
 
+    def adopt_if_new(self, ddp: DistributedDataParallel) -> None:
+        """Take on a wrapper that the script has built by itself, as an outermost loop is about to open."""
+        if ddp not in self._keys:
+            self.adopt(ddp)
+
     def adopt(self, ddp: DistributedDataParallel) -> None:
         """Take on a wrapper that has just been built. All ranks must call this."""
         if recorder := _recorders.pop(ddp, None):

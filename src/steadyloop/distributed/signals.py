@@ -34,11 +34,11 @@ def exception_for(number: int) -> BaseException:
 class Signals:
     """The handlers of one run.
 
-    `defer()` is called on a signal. If it returns true, the run has progress to save and will stop at its
+    `defer(frame)` is called on a signal. If it returns true, the run has progress to save and will stop at its
     next boundary. Otherwise the handler raises at once, as it does on a second Ctrl-C.
     """
 
-    def __init__(self, defer: Callable[[], bool]) -> None:
+    def __init__(self, defer: Callable[[FrameType | None], bool]) -> None:
         self.received: int | None = None
         self.insisted = False
         self._defer = defer
@@ -53,7 +53,8 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             return
         for number in (getattr(signal, name) for name in HANDLED if hasattr(signal, name)):
-            self._previous[number] = signal.signal(number, self._handle)
+            if (previous := signal.signal(number, self._handle)) != self._handle:
+                self._previous[number] = previous
 
     def listen(self) -> None:
         """Make `heard` work. Python runs a handler only between bytecodes, but writes to a wakeup socket at once."""
@@ -91,7 +92,7 @@ class Signals:
             self.insisted, self._interrupted = self._interrupted, True
         self.received = self.received or number
         self._handled.add(number)
-        if self.insisted or not self._defer():
+        if self.insisted or not self._defer(frame):
             self._acknowledged.add(number)
             raise exception_for(number)
         self._acknowledge(number)

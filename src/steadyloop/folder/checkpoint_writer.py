@@ -16,10 +16,10 @@ from steadyloop.checkpoint.blocks import PIECE, is_finite
 from steadyloop.checkpoint.reading import Checkpoint
 from steadyloop.checkpoint.snapshot import Snapshot
 from steadyloop.distributed.group import Group
-from steadyloop.errors import DamagedCheckpointError, NonFiniteError
+from steadyloop.errors import DamagedCheckpointError, NonFiniteError, how_to_explain, in_the_loop
 from steadyloop.folder.checkpoints import ENDING, CheckpointDirectory, part_name
 from steadyloop.folder.metadata import WeightsMeta, check_new_meta
-from steadyloop.folder.rotation import Rotation
+from steadyloop.folder.rotation import Keep, Rotation
 from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.folder.writing import RunFolder
 
@@ -40,7 +40,7 @@ class CheckpointWriter:
     """Runs saves. An error in one is raised on the training thread, by the next `check` or `wait`."""
 
     def __init__(
-        self, path: Path, folder: RunFolder | None, group: Group, keep: int, committed: Callable[[], None]
+        self, path: Path, folder: RunFolder | None, group: Group, keep: Keep, committed: Callable[[], None]
     ) -> None:
         """Only rank 0 has a `folder`. `committed` is called there, on the writing thread, after each checkpoint."""
         self._committed = committed
@@ -130,10 +130,11 @@ class CheckpointWriter:
             for key in save.weights.get(part, ()):
                 names = (key, f"{key}.{PIECE}") if key else ("value", PIECE)
                 if not all(is_finite(blocks[name]) for name in names if isinstance(blocks.get(name), torch.Tensor)):
+                    step = save.meta["step"]
                     raise NonFiniteError(
-                        f"{part}{'.' if key else ''}{key} holds NaN or infinite values at step {save.meta['step']}, "
-                        "so it was not saved, and the last good checkpoint is kept. Lower the learning rate, clip "
-                        "the gradients, or check the data."
+                        f"{part}{'.' if key else ''}{key} holds NaN or infinite values at step {step}"
+                        f"{in_the_loop(step)}, so it was not saved, and the last good checkpoint is kept. "
+                        + how_to_explain(self._directory.path.parent)
                     )
         if save.unless_same_as is None:
             return False

@@ -35,6 +35,10 @@ def part_name(name: str, rank: int) -> str:
     return f"{name}@{rank}" if rank else name
 
 
+def step_in_name(name: str) -> int:
+    return int(name.partition(".")[0].split("-")[2])
+
+
 @dataclass(frozen=True)
 class SavedCheckpoint:
     """One checkpoint of a run."""
@@ -143,6 +147,10 @@ class CheckpointDirectory:
         except OSError as error:
             raise CheckpointError(f"Cannot list {self.path}: {error.strerror}. Check its permissions.") from error
         return sorted((int(match[1]), path) for path in paths if (match := _FOLDER.fullmatch(path.name)))
+
+    def steps(self) -> set[int]:
+        """Those of all but the best checkpoints, by their names alone."""
+        return {step_in_name(path.name) for _, path in self._folders() if path.name[-1].isdecimal()}
 
     def next_serial(self) -> int:
         return max((serial for serial, _ in self._folders()), default=0) + 1

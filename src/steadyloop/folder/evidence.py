@@ -3,39 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import itertools
 import shutil
-import zlib
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from steadyloop.atomic import atomic_path
-from steadyloop.checkpoint import fingerprints
-from steadyloop.checkpoint.schema import Each, check, is_count
 from steadyloop.checkpoint.store import discard
-from steadyloop.errors import FolderError
+from steadyloop.errors import CheckpointError, FolderError
 from steadyloop.folder import history
 from steadyloop.folder.checkpoints import FINGERPRINTS
 from steadyloop.folder.links import require_regular
+from steadyloop.folder.probes import MAX_BYTES, STEPS_KEPT, Probe, read_probes, render
 from steadyloop.folder.writing import RunFolder
 
 REPEATED = "repeated.jsonl"
-MAX_BYTES = 64 << 20
 _ASIDE = ".unconfirmed"
 _LINES_BEFORE_PRUNING = 400
-_HEADER = {"start": is_count, "config": int, "conditions": dict}
-_PROBE = (is_count, is_count, {"batch", "state"}, Each(str, fingerprints.SCHEMA))
-
-
-class Probe(NamedTuple):
-    """The fingerprints of one rank's batch of a step, or of its state after that step."""
-
-    step: int
-    rank: int
-    what: str
-    prints: dict[str, fingerprints.Fingerprint]
 
 
 @dataclass
@@ -46,31 +32,34 @@ class Earlier:
 
 
 class Evidence:
-    """Rank 0's files. A line of fingerprints begins with its checksum, so that damage never passes for a difference."""
+    """Rank 0's files. The first fingerprints after a checkpoint stay as long as it does, for replays to go by."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._path = folder, folder.path / FINGERPRINTS
         self._aside = folder.checkpoints.path / _ASIDE
         self._header: dict[str, Any] = {}
         self._lines: deque[tuple[int, bytes]] = deque()
+        self._past: list[tuple[int, bytes]] = []  # of the steps before this start's checkpoint
         self._pruned, self._exists = 0, False
 
     def read(self, step: int, mark: Mapping[str, int]) -> Earlier:
         """What the latest start left past a checkpoint. Call it before the folder is changed."""
         found, starts = Earlier(), len(self._folder.record["starts"]) if self._folder.record else 0
-        with contextlib.suppress(OSError, FolderError, ValueError, TypeError, RecursionError):
+        header, probes = read_probes(self._folder.path, starts)
+        self._past = self._still_needed([(probe.step, render(probe)) for probe in probes if probe.step <= step], step)
+        with contextlib.suppress(OSError, FolderError):
             found.rows = history.lines_after(self._folder.path, mark)
-            with require_regular(self._path).open("rb") as file:
-                *lines, _ = file.read(MAX_BYTES).split(b"\n")  # A kill may have cut the last one short.
-            header, *probes = map(_parse, filter(bytes.strip, lines))
-            check(header, _HEADER, "it")
-            for probe in probes:
-                check(tuple(probe), _PROBE, "it")
-            if header["start"] in (starts, starts + 1):  # It is written just before its start is recorded.
-                found.header = header
-                found.probes = [Probe(*probe) for probe in probes if probe[0] > step]
+            if header is not None:
+                found.header, found.probes = header, [probe for probe in probes if probe.step > step]
                 found.rows += self._rows_kept_after(found.rows, step)
         return found
+
+    def _still_needed(self, lines: list[tuple[int, bytes]], needed_after: int) -> list[tuple[int, bytes]]:
+        """The oldest go first, if they would take up too much of the file."""
+        kept = {step + later for step in (0, *self._folder.checkpoints.steps()) for later in range(1, STEPS_KEPT + 1)}
+        lines = [line for line in lines if line[0] > needed_after or line[0] in kept]
+        sizes = itertools.accumulate(len(line) for _, line in reversed(lines))
+        return lines[len(lines) - sum(size < MAX_BYTES // 4 for size in sizes) :]
 
     def _rows_kept_after(self, rows: bytes, step: int) -> bytes:
         """Those of a still earlier start, which the latest was killed before repeating."""
@@ -83,7 +72,7 @@ class Evidence:
     def begin(self, header: dict[str, Any], kept: Earlier) -> None:
         """Start the file anew, with what is `kept` in case this start is killed too. The start is recorded next."""
         self._header = header | {"start": len(self._folder.record["starts"]) + 1 if self._folder.record else 1}
-        self._lines = deque((probe.step, _render(probe)) for probe in kept.probes)
+        self._lines = deque((probe.step, render(probe)) for probe in kept.probes)
         with self._folder.writing():
             if kept.rows:
                 with atomic_path(self._folder.path / REPEATED) as temporary:
@@ -95,19 +84,20 @@ class Evidence:
 
     def _rewrite(self) -> None:
         with atomic_path(self._path) as temporary:
-            temporary.write_bytes(b"".join([_render(self._header), *(line for _, line in self._lines)]))
+            temporary.write_bytes(b"".join([render(self._header), *(line for _, line in (*self._past, *self._lines))]))
         self._exists = True
 
     def append(self, probes: Iterable[Probe], needed_after: int) -> None:
         """Those up to the step `needed_after` may go. A failure here ends no run: the next save reports the cause."""
-        lines = [(probe.step, _render(probe)) for probe in probes]
+        lines = [(probe.step, render(probe)) for probe in probes]
         if not lines and self._exists:
             return
         self._lines += lines
-        with contextlib.suppress(OSError, FolderError):
+        with contextlib.suppress(OSError, FolderError, CheckpointError):
             self._folder.lock.check()
-            if len(self._lines) > self._pruned + _LINES_BEFORE_PRUNING:
-                self._lines = deque(line for line in self._lines if line[0] > needed_after)
+            if len(self._lines) > self._pruned + _LINES_BEFORE_PRUNING + (self._pruned + len(self._past)) // 2:
+                self._past = self._still_needed(self._past, needed_after)
+                self._lines = deque(self._still_needed(list(self._lines), needed_after))
                 self._pruned = len(self._lines)
                 self._rewrite()
             elif not self._path.exists():
@@ -120,7 +110,7 @@ class Evidence:
         """The comparison is over, so the earlier start's `probes`, rows and checkpoints can go."""
         for probe in probes:
             with contextlib.suppress(ValueError):
-                self._lines.remove((probe.step, _render(probe)))
+                self._lines.remove((probe.step, render(probe)))
         if not self._folder.lock.is_ours:
             return
         with contextlib.suppress(OSError):
@@ -148,17 +138,5 @@ class Evidence:
                 path.rename(folder.checkpoints.path / path.name)
             folder.put_back(mark, earlier.rows)
             self._header = (earlier.header or self._header) | {"start": self._header["start"]}
-            self._lines = deque((probe.step, _render(probe)) for probe in earlier.probes)
+            self._lines = deque((probe.step, render(probe)) for probe in earlier.probes)
         self.forget(())
-
-
-def _render(value: Any) -> bytes:
-    text = json.dumps(value, separators=(",", ":")).encode()
-    return b"[%d,%b]\n" % (zlib.crc32(text), text)
-
-
-def _parse(line: bytes) -> Any:
-    number, _, text = line.strip().removeprefix(b"\xef\xbb\xbf")[1:-1].partition(b",")
-    if int(number) != zlib.crc32(text):
-        raise ValueError("a line does not match its checksum")
-    return json.loads(text)

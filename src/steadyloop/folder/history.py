@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import json
 import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,9 @@ from steadyloop.folder.media import is_media
 NAME = "metrics.jsonl"
 MAX_LINE_BYTES = 16 * 1024 * 1024
 START = {"bytes": 0, "rows": 0, "tail": 0}
+POSITION = {"step", "epoch", "time"}
 _TAIL_BYTES = 256
+_SKIM_BYTES = 1 << 18
 _BOM = b"\xef\xbb\xbf"
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
@@ -90,10 +94,10 @@ def _text(rows: Sequence[Mapping[str, Any]]) -> str:
         text = _encode(list(rows))[1:-1].replace('},{"step":', '}\n{"step":') + "\n"
         if text.count("\n") == len(rows):
             return text
-    return "".join(map(_line, rows))
+    return "".join(map(line_of, rows))
 
 
-def _line(row: Mapping[str, Any]) -> str:
+def line_of(row: Mapping[str, Any]) -> str:
     try:
         return _encode(row) + "\n"
     except ValueError:
@@ -101,11 +105,12 @@ def _line(row: Mapping[str, Any]) -> str:
         return _encode({**row, **spelled}) + "\n"
 
 
-def _lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
+def _lines(path: Path, offset: int = 0) -> Iterator[tuple[int, int, bytes]]:
     """The number, end offset and content of each line that is not blank."""
     # One character a byte, and any kind of line end.
     with require_regular(path).open(encoding="latin-1", newline="") as file:
-        number = offset = 0
+        number = 0
+        file.seek(offset)
         while line := file.readline(MAX_LINE_BYTES + 1).encode("latin-1"):
             number, offset = number + 1, offset + len(line)
             if len(line) > MAX_LINE_BYTES:
@@ -124,7 +129,7 @@ def _measure(path: Path, rows: int) -> tuple[int, int]:
     return end, found
 
 
-def _parse_row(line: bytes) -> dict[str, Any]:
+def parse_row(line: bytes) -> dict[str, Any]:
     """Raises ValueError unless the line is an object of numbers and media, with a step."""
     row = json.loads(line)
     if not isinstance(row, dict) or "step" not in row:
@@ -145,23 +150,110 @@ def _parse_row(line: bytes) -> dict[str, Any]:
     return row
 
 
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(map(line_of, rows))
+
+
+def _offset(path: Path, mark: Mapping[str, int]) -> int:
+    """Where a mark is now. Another program may have saved the file since."""
+    return mark["bytes"] if has_mark(path.parent, mark) else _measure(path, mark["rows"])[0]
+
+
+def has_mark(folder: Path, mark: Mapping[str, int]) -> bool:
+    """Whether the history still has the bytes that it had before a mark."""
+    return _mark_at(folder / NAME, mark["bytes"], 0)["tail"] == mark["tail"]
+
+
+def _mark_at(path: Path, offset: int, rows: int) -> dict[str, int]:
+    with require_regular(path).open("rb") as file:
+        start = file.seek(max(0, offset - _TAIL_BYTES))
+        return {"bytes": offset, "rows": rows, "tail": zlib.crc32(file.read(offset - start))}
+
+
 def lines_after(folder: Path, mark: Mapping[str, int]) -> bytes:
     """The whole lines that a resume from a `mark` would cut off."""
     if not (path := folder / NAME).exists():
         return b""
     with require_regular(path).open("rb") as file:
-        start = file.seek(max(0, mark["bytes"] - _TAIL_BYTES))
-        if zlib.crc32(file.read(mark["bytes"] - start)) != mark["tail"]:
-            file.seek(_measure(path, mark["rows"])[0])
+        file.seek(_offset(path, mark))
         data = file.read()
     return data[: data.rfind(b"\n") + 1]
+
+
+def rows_after(folder: Path, mark: Mapping[str, int]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The rows after a `mark`, each with the offset of its end."""
+    if (path := folder / NAME).exists():
+        for _, offset, line in _lines(path, _offset(path, mark)):
+            yield from ((offset, row) for row in rows_in(line))
+
+
+def copy_until(folder: Path, mark: Mapping[str, int], target: Path) -> None:
+    """Give another folder the rows before a `mark`."""
+    with (target / NAME).open("wb") as copy:
+        if (path := folder / NAME).exists():
+            with require_regular(path).open("rb") as file:
+                left = _offset(path, mark)
+                while left and (piece := file.read(min(left, 1 << 20))):
+                    left -= copy.write(piece)
+
+
+def matching_mark(folder: Path, since: Mapping[str, int], replay: Path, meta: Mapping[str, Any]) -> Mapping[str, int]:
+    """Where in this history a checkpoint belongs that a replay has taken, which began at the mark `since`.
+
+    The rows need not be as many, since a script may log by the clock. Those of the checkpoint's step go by their names.
+    """
+    replayed = itertools.islice(rows_after(replay, since), max(0, meta["history"]["rows"] - since["rows"]))
+    names = Counter(name for _, row in replayed if row["step"] == meta["step"] for name in row.keys() - POSITION)
+    found = None
+    for count, (offset, row) in enumerate(rows_after(folder, since), since["rows"] + 1):
+        if row["step"] > meta["step"]:
+            break
+        if row["step"] < meta["step"] or any(names[name] > 0 for name in row):
+            found = offset, count
+        names.subtract(row.keys() if row["step"] == meta["step"] else ())
+    return _mark_at(folder / NAME, *found) if found else since
 
 
 def rows_in(lines: bytes) -> Iterator[dict[str, Any]]:
     """Those of the lines that are rows."""
     for line in io.BytesIO(lines):
         with contextlib.suppress(ValueError, RecursionError):
-            yield _parse_row(line.removeprefix(_BOM))
+            yield parse_row(line.removeprefix(_BOM))
+
+
+def skim_lines(data: bytes) -> list[dict[str, Any]]:
+    """The rows among some lines, fast: their values are unchecked, and NaN and the infinities stay text."""
+    lines = [line for line in data.removeprefix(_BOM).splitlines() if line.rstrip().endswith(b"}")]
+    try:
+        rows = json.loads(b"[%s]" % b",".join(lines))  # Several times faster than a call for each line.
+    except (ValueError, RecursionError):
+        rows = []
+        for line in lines:
+            with contextlib.suppress(ValueError, RecursionError):
+                rows.append(json.loads(line))
+    rows = [row for row in rows if type(row) is dict]
+    return rows if all(type(row.get("step")) is int for row in rows) else list(rows_in(data))
+
+
+def skim(folder: Path, offset: int = 0) -> Iterator[tuple[list[dict[str, Any]], dict[str, int]]]:
+    """The rows from an offset to the present end, in batches, each with a mark, less `rows`, after whole lines."""
+    path = folder / NAME
+    try:
+        with require_regular(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            tail, rest = file.read(offset - file.seek(max(0, offset - _TAIL_BYTES))), b""
+            while offset < size and (piece := file.read(min(_SKIM_BYTES, size - offset))):
+                data, offset = rest + piece, offset + len(piece)
+                end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+                end = end if len(data) - end <= MAX_LINE_BYTES else len(data)
+                tail, rest = (tail + data[max(0, end - _TAIL_BYTES) : end])[-_TAIL_BYTES:], data[end:]
+                mark = {"bytes": offset - len(rest), "tail": zlib.crc32(tail)}
+                yield skim_lines(data[:end] if offset < size else data), mark
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
 def read_history(folder: Path) -> Iterator[dict[str, Any]]:
@@ -170,7 +262,7 @@ def read_history(folder: Path) -> Iterator[dict[str, Any]]:
     try:
         for number, _, line in _lines(path):
             try:
-                yield _parse_row(line)
+                yield parse_row(line)
             except (ValueError, RecursionError) as error:
                 if not line.endswith((b"\n", b"\r")):
                     return

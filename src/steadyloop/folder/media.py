@@ -29,6 +29,7 @@ class MediaFiles:
         relative = f"{NAME}/{step}/{row}-{column}-{re.sub('[^A-Za-z0-9_-]+', '_', name)[:80]}{media.suffix}"
         path = require_regular(require_inside(self._run_folder, relative))
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # A fork may share that file.
         path.write_bytes(media.data)
         self._unsynced.append(path)
         return {"media": media.kind, "path": relative} | ({} if media.caption is None else {"caption": media.caption})

@@ -81,6 +81,15 @@ _SAMPLER = {
     "current": dict,
     "length": Maybe(_is_bound),
 }
+_SIZES = {"batch_sizes?": [(is_count, lambda size: is_count(size) and size > 0)]}
+_GENERATORS = {"stored": list, "sources": dict}
+_NATIVE = {
+    "position": is_count,
+    "opening": {"random": dict, "workers?": {"seeding": Maybe(_is_tensor), "workers": Each(int, list)}, **_GENERATORS},
+    "draws": [(is_count, dict)],
+    **_GENERATORS,
+    **_SIZES,
+}
 _OPTIMIZER = {"state": {"param_groups": [lambda group: isinstance(group, dict) and "params" not in group]}}
 
 Count = Annotated[int, is_count]
@@ -88,6 +97,7 @@ Count = Annotated[int, is_count]
 
 class _OptionalMeta(TypedDict, total=False):
     frozen: Any  # fingerprints of the weights that it relies on and does not hold. Their reader checks them.
+    kept: bool  # taken at a multiple of `keep_every`, and so never rotated
     per_rank: dict[str, str]  # an entry of each object that differed between the ranks, and cannot be moved
 
 
@@ -118,7 +128,11 @@ class BestState(TypedDict):
     seen: Count
 
 
-class HistoryMeta(TypedDict):
+class _OptionalHistory(TypedDict, total=False):
+    digest: Any  # the latest and the best values up to `history`. Its reader checks it.
+
+
+class HistoryMeta(_OptionalHistory):
     """What had been logged. It is known only once the ranks have pooled their rows."""
 
     history: Annotated[Mapping[str, int], dict.fromkeys(["bytes", "rows", "tail"], is_count)]
@@ -184,7 +198,9 @@ def check_rest(rest: Any, meta: dict[str, Any]) -> None:
     """Raise ValueError unless this is what a resume needs besides the objects."""
     check(rest, schema_of(RankState), "it")
     feed = rest["feed"]
-    check(feed, Maybe(_SAMPLER if isinstance(feed, dict) and "passes" in feed else _FEED), "it.feed")
+    kinds = {"passes": _SAMPLER, "opening": _NATIVE, "batch_sizes": _SIZES}
+    kind = next((schema for key, schema in kinds.items() if isinstance(feed, dict) and key in feed), _FEED)
+    check(feed, Maybe(kind), "it.feed")
     extras, journal = rest["extras"], rest["journal"]
     if (0,) not in journal:
         raise ValueError("its journal lacks the top of the script")

@@ -5,15 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+
+class OpenRun(NamedTuple):
+    prepare: Callable[[], int | None]
+    row_step: Callable[[], int]  # of the row that `run.log` would add to now
+    has_own_weights: Callable[[], bool]  # False where a resume passes lines without the weights that they first saw
+
 
 # `load(run.folder, "best")` often directly follows the line that began to write that checkpoint.
-_writers: dict[Path, Callable[[], int | None]] = {}
+_writers: dict[Path, OpenRun] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_writers.clear)
 
 
-def announce(folder: Path, prepare: Callable[[], int | None]) -> None:
-    _writers[folder.resolve()] = prepare
+def announce(folder: Path, run: OpenRun) -> None:
+    _writers[folder.resolve()] = run
 
 
 def withdraw(folder: Path) -> None:
@@ -22,5 +30,8 @@ def withdraw(folder: Path) -> None:
 
 def wait_for_writes(folder: Path) -> int | None:
     """Returns the serial number up to which to look for "last" and "best", if the run is replaying."""
-    prepare = _writers.get(folder.resolve())
-    return prepare() if prepare else None
+    return run.prepare() if (run := open_run(folder)) else None
+
+
+def open_run(folder: Path) -> OpenRun | None:
+    return _writers.get(folder.resolve())

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from steadyloop.errors import CheckpointError, DamagedCheckpointError, UsageError
+from steadyloop.folder.attached import read_attached
 from steadyloop.folder.checkpoints import CheckpointDirectory, SavedCheckpoint
 from steadyloop.folder.history import read_history
+from steadyloop.folder.lineage import Parent, parents_of
 from steadyloop.folder.lock import is_locked
 from steadyloop.folder.pending import wait_for_writes
 from steadyloop.folder.record import read_record
@@ -21,25 +23,31 @@ T = TypeVar("T")
 _ATTEMPTS = 20
 
 
+def read_state(folder: Path) -> tuple[dict[str, Any], str]:
+    """A run's record, and its status as `read_run` gives it."""
+    wait_for_writes(folder)
+    record = read_record(folder)
+    # A resumed run holds the lock before it writes its status, and a run that ends does the reverse.
+    if is_locked(folder):
+        return record, "running"
+    record = read_record(folder) if record["status"] == "running" else record
+    return record, "crashed" if record["status"] == "running" else record["status"]
+
+
 class RunView:
     """A read-only view of a run folder. The history and the checkpoints are read on first use."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = follow(Path(folder).expanduser())
-        wait_for_writes(self.folder)
-        record = read_record(self.folder)
-        # A resumed run holds the lock before it writes its status, and a run that ends does the reverse.
-        if is_locked(self.folder):
-            status = "running"
-        else:
-            record = read_record(self.folder) if record["status"] == "running" else record
-            status = "crashed" if record["status"] == "running" else record["status"]
+        record, status = read_state(self.folder)
         self.status: str = status
         """One of "running", "stopped", "crashed", "failed" and "finished"."""
         self.config: dict[str, Any] = record["config"]
         self.seed: int = record["seed"]
         self.starts: list[dict[str, Any]] = record["starts"]
         """The command, versions, host and commit of each start, and how it ended."""
+        self.lineage: list[Parent] = parents_of(record)
+        """The runs that it was forked, rewound or copied from, oldest first, with `how`, `id`, `folder` and `step`."""
 
     def __repr__(self) -> str:
         return f"<run {str(self.folder)!r}, {self.status}>"
@@ -48,6 +56,11 @@ class RunView:
     def history(self) -> list[dict[str, Any]]:
         """The logged metrics: a dict for each row, with `step`, `epoch`, `time` and the logged names."""
         return list(read_history(self.folder))
+
+    @cached_property
+    def attached(self) -> list[dict[str, Any]]:
+        """What `sl.attach` has added, by step: rows with `step`, `time` and the names. Within a step the later wins."""
+        return read_attached(self.folder)
 
     @cached_property
     def checkpoints(self) -> list[SavedCheckpoint]:

@@ -3,26 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from steadyloop.atomic import write_text
-from steadyloop.checkpoint.schema import check, check_json
+from steadyloop.checkpoint.schema import check, check_json, is_count
 from steadyloop.errors import FolderError
 from steadyloop.folder.links import require_regular
 
 NAME = "run.json"
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 64 * 1024 * 1024
 STATUSES = ("running", "stopped", "failed", "finished")
 # What a start holds is only ever shown, so its readers take it as it comes.
-_SCHEMA = {"id?": str, "status": set(STATUSES), "config": dict, "seed": int, "starts": [dict]}
+_SCHEMA = {
+    "id?": str,
+    "folder?": str,
+    "status": set(STATUSES),
+    "config": dict,
+    "seed": int,
+    "reseed?": bool,
+    "skip_steps?": [(is_count, is_count)],
+    "lineage?": [{"how": {"fork", "rewind", "copy"}, "id": str, "folder": str, "step": is_count}],
+    "starts": [dict],
+}
 
 
-def new_record(identity: str, config: dict[str, Any], seed: int) -> dict[str, Any]:
-    return {"format": FORMAT, "id": identity, "status": "running", "config": config, "seed": seed, "starts": []}
+def identity_of(record: Mapping[str, Any]) -> str:
+    """Its id, or for a record that has lost that, one that stays the same."""
+    return record.get("id") or hashlib.sha256(json.dumps(record["starts"][:1]).encode()).hexdigest()[:32]
 
 
 @contextlib.contextmanager

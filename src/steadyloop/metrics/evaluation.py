@@ -14,10 +14,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from steadyloop import randomness
+from steadyloop.checkpoint.fingerprints import Taken
 from steadyloop.data.adapt import as_loader
 from steadyloop.data.batches import concatenate, fields_of, is_column, to_device
 from steadyloop.data.counting import planned, trusted
 from steadyloop.data.feed import Feed, hand_over
+from steadyloop.data.native import is_native
+from steadyloop.data.plain_pass import PlainPass
 from steadyloop.data.transfer import transfer_to
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.parallel import is_sharded, sharded_modules
@@ -79,8 +82,12 @@ def predict(model: Any, loader: Any, fn: Callable[[Any, Any], Any], *, device: D
 class Evaluator:
     """One pass over a loader by the ranks of a group, with all randomness drawn from a key."""
 
-    def __init__(self, group: Group, device: Device, key: int, stride: int = 1) -> None:
-        """Each `stride` ranks in a row hold one model. They get the same batches, which count on the first."""
+    def __init__(self, group: Group, device: Device, key: int, stride: int = 1, reseed: bool = True) -> None:
+        """Each `stride` ranks in a row hold one model. They get the same batches, which count on the first.
+
+        Without `reseed`, the pass draws from the global generators as a plain loop over the loader would.
+        """
+        self._reseed = reseed
         self._group, self._device, self._key, self._stride = group, device, key, stride
 
     def means(self, model: Any, loader: Any, score: Score, steps: int | None) -> dict[str, float]:
@@ -122,6 +129,10 @@ class Evaluator:
         ranks = self._group.exchange(pieces, "predict")
         return concatenate([own[index] for index in sorted(set().union(*ranks)) for own in ranks if index in own])
 
+    def _is_alike(self, batch: Any) -> bool:
+        found = self._group.exchange(Taken("", batch, ordered=True).read(), "the first batch of an evaluation")
+        return all(other == found[0] for other in found)
+
     def _visit(
         self,
         model: Any,
@@ -143,11 +154,16 @@ class Evaluator:
         model, transfer = _bare(model), None if device is None else transfer_to(torch.device(device))
         # A sharded model gathers its weights in every pass, so a rank with no samples must make the pass too.
         sharded = [layer for module in modules for layer in sharded_modules(module)]
-        feed = Feed(
-            as_loader(loader),
+        shares = self._group.world_size // self._stride
+        plain = None if self._reseed or not is_native(loader) else PlainPass(loader, rank, shares, self._is_alike)
+        if plain is not None and (not plain.can_count or (ordered and not plain.is_ordered)):
+            plain.only_draw()
+            plain = None
+        feed = plain or Feed(
+            as_loader(loader, training=False),
             self._key,
             rank=rank,
-            world_size=self._group.world_size // self._stride,
+            world_size=shares,
             training=False,
             ordered=ordered,
             stand_in=bool(sharded),
@@ -156,7 +172,7 @@ class Evaluator:
             contextlib.closing(feed),
             _main_ranks_buffers(modules, self._group),
             eval_mode(modules),
-            randomness.forked(randomness.derive(self._key, rank)),
+            contextlib.nullcontext() if plain else randomness.forked(randomness.derive(self._key, rank)),
             torch.no_grad(),
         ):
             for index, (batch, size, _) in enumerate(itertools.islice(feed, steps)):

@@ -7,20 +7,25 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from steadyloop.checks.data_changes import READER_CHANGED, DataChanges
 from steadyloop.checks.dataset_lengths import DatasetLengths
+from steadyloop.data.adapt import as_loader, slicing_notice
 from steadyloop.data.counting import handed, planned
 from steadyloop.data.feed import Feed
-from steadyloop.data.loader import Loader
 from steadyloop.data.lockstep import Lockstep
+from steadyloop.data.native import NativeFeed, is_native
 from steadyloop.data.plan import Item
+from steadyloop.data.prepared import announced, is_prepared
 from steadyloop.data.reach import Reach
+from steadyloop.data.settings import reading_parts
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.parallel import RankWeight, is_tensor_parallel
 from steadyloop.run.cursor import Cursor, Loop
 from steadyloop.run.seeds import Seeds
 from steadyloop.run.topology import Topology
-from steadyloop.state.data_objects import read_by, readers_of, sampler_sources
+from steadyloop.state.data_objects import read_by, readers_among, sampler_sources
 from steadyloop.state.registry import Registry
 from steadyloop.trackers.messages import Messages
 
@@ -30,8 +35,11 @@ _DROPPED = (
 )
 
 
-def feed_of(loader: Loader, steps: int | None, topology: Topology, key: int = 0, **position: Any) -> Feed:
-    return Feed(loader, key, steps=steps, rank=topology.share, world_size=topology.shares, **position)
+def feed_of(source: Any, steps: int | None, topology: Topology, reseed: bool) -> Feed | NativeFeed:
+    """From the beginning, to ask for its length and its signature."""
+    if not reseed and is_native(source):
+        return NativeFeed(source, steps=steps, shares=topology.shares)
+    return Feed(as_loader(source), 0, steps=steps, rank=topology.share, world_size=topology.shares)
 
 
 class BatchSource:
@@ -54,7 +62,7 @@ class BatchSource:
         self.weight = RankWeight()
         self._topology, self._group, self._seeds = topology, group, seeds
         self._cursor, self._messages = cursor, messages
-        self._feed: Feed | Lockstep | None = None
+        self._feed: Feed | Lockstep | NativeFeed | None = None
         self._lengths: DatasetLengths | None = None
 
     def begin_stage(self, loop: Loop, config_changed: bool) -> None:
@@ -67,30 +75,63 @@ class BatchSource:
             compared = goal is not None and goal.inner is not None and loop.record is None
             self._lengths = DatasetLengths(expected=[] if compared else loop.datasets)
 
-    def open(self, loop: Loop, given: Any, loader: Loader, state: Any) -> tuple[Iterator[Item], int]:
+    def signature(self, given: Any, steps: int | None) -> dict[str, Any]:
+        return feed_of(given, steps, self._topology, self._seeds.reseeds).signature
+
+    def open(self, loop: Loop, given: Any, state: Any) -> tuple[Iterator[Item], int]:
         """The loop's remaining items, and how many it is sure to have in all. `given` is the script's own loader."""
         is_inner = len(loop.path) > 1
         if self._lengths is not None and is_inner:
-            self._lengths.note_use(given, self._cursor.stages[-1].datasets)
+            self._lengths.note_use(
+                given.base_dataloader if is_prepared(given) else given, self._cursor.stages[-1].datasets
+            )
+        state, objects = state if loop.done else None, self._tracked.objects
+        loader: Any = given if (is_own := not self._seeds.reseeds and is_native(given)) else as_loader(given)
+        sources: dict[str, Any] = {}
+        if not is_own or isinstance(loader, DataLoader):
+            sources = sampler_sources(loader, objects, self._state)
+            parts = [loader.dataset if is_own else loader.source, loader.sampler, loader.batch_sampler]
+            self._tracked.read_by_data.update(read_by(Reach(parts), objects))
+        if is_own:  # A loader that counts its own passes goes back to the beginning of this one too.
+            sources |= {f"@loader{number}": x for number, x in enumerate(readers_among([loader], objects, whole=False))}
+        position: dict[str, Any] = {
+            "start": loop.done,
+            "steps": loop.bound,
+            "state": state,
+            "sources": sources,
+            "was": loop.was,
+        }
+        if loop.was is not None:
+            self._messages.say(
+                f"The batch size was {loop.was} and is now {loop.shape['batch_size']}, from the same sample on."
+            )
+        if is_own:
+            return self._open_native(NativeFeed(loader, shares=self._topology.shares, **position), loader)
         # A sampler's set_epoch needs a number that also grows when the epochs are written with range().
-        epoch = self._cursor.epoch if is_inner else loop.path[0]
-        key, state = self._seeds.data(loop.path), state if loop.done else None
-        objects = self._tracked.objects
-        sources = sampler_sources(loader, objects, self._state)
-        self._tracked.read_by_data.update(
-            read_by(Reach([loader.source, loader.sampler, loader.batch_sampler]), objects)
-        )
-        position = {"epoch": epoch, "start": loop.done, "state": state, "sources": sources}
-        feed = self._feed = feed_of(loader, loop.bound, self._topology, key, **position)
+        position["epoch"] = epoch = self._cursor.epoch if is_inner else loop.path[0]
+        position |= {"rank": self._topology.share, "world_size": self._topology.shares}
+        feed = self._feed = Feed(loader, self._seeds.data(loop.path), **position)
         if feed.notice:
             self._messages.say(feed.notice)
+        if notice := slicing_notice(given, loader, self._topology.shares):
+            self._messages.say_once(notice)
         if feed.uneven:
             self._feed = Lockstep(feed, loop.done, self._group, self._messages.warn, self._topology.stride)
         items = iter(self._feed)
-        self._readers = readers_of(loader, objects)
+        if is_prepared(given):
+            items = announced(given, items, epoch, loop.done, loop.bound, feed.length, self._messages.warn_once)
+        self._readers = readers_among([] if loader.num_workers else reading_parts(loader), objects)
         if loader.num_workers or feed.uneven:
             self._changes, items = DataChanges(loader, sources, self._messages.warn_once), self._heeding_workers(items)
         return items if self._topology.shares == 1 else self._weighted(items), self._feed.length or 0
+
+    def _open_native(self, feed: NativeFeed, loader: Any) -> tuple[Iterator[Item], int]:
+        """As in the plain script, each rank's gradients count alike."""
+        parts = [loader.dataset, loader.collate_fn] if isinstance(loader, DataLoader) and not loader.num_workers else []
+        self._feed, self._readers = feed, [feed, *readers_among(parts, self._tracked.objects)]
+        if feed.notice:
+            self._messages.say(feed.notice)
+        return iter(feed), feed.length or 0
 
     def _heeding_workers(self, items: Iterator[Item]) -> Iterator[Item]:
         for item in items:
@@ -115,6 +156,8 @@ class BatchSource:
     def look_for_changes(self) -> None:
         if self._changes is not None:
             self._changes.look()
+        if isinstance(self._feed, NativeFeed) and self._feed.trouble:
+            self._messages.warn_once(self._feed.trouble)
 
     def warn_of_tensor_parallelism(self) -> None:
         if self._topology.stride == 1 < self._topology.shares and is_tensor_parallel(self._tracked.modules().values()):
@@ -137,6 +180,12 @@ class BatchSource:
     @property
     def is_on_device(self) -> bool:
         return isinstance(self._feed, Feed) and self._feed.is_on(self._topology.device)
+
+    def indices(self) -> list[Any] | None:
+        loop = self._cursor.inner or self._cursor.outer
+        return (
+            self._feed.indices(loop.done) if self._feed and loop and loop.kind == "batches" and loop.running else None
+        )
 
     def state(self, loop: Loop) -> Any:
         return None if self._feed is None else self._feed.state(loop.done)

@@ -192,6 +192,8 @@ class Checkpointer:
             seed=self._options.seed,
             conditions=current_conditions(self.conditions, self._tracked.modules().values()),
         )
+        if self.schedule.every.keeps(cursor.step):
+            save.meta["kept"] = True
         self.schedule.restart(cursor.step)
         self._longest_pause = max(self._longest_pause, time.monotonic() - began)
         return save

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from steadyloop.checks.resume_check import ResumeCheck
 from steadyloop.distributed.group import Group
-from steadyloop.folder.evidence import Probe
+from steadyloop.folder.probes import Probe
 from steadyloop.metrics.rows import Cell, Row, reduce_by_name
 from steadyloop.run.checkpointer import Checkpointer
 from steadyloop.run.cursor import Cursor, LoopPath

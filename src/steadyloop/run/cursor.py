@@ -9,12 +9,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from steadyloop.errors import ResumeError
+from steadyloop.errors import ResumeError, UsageError
 
 Kind = Literal["epochs", "batches", "steps"]
 # "early" is a break or a stop request. "late" is a break that was noticed only when the next loop opened.
 Ending = Literal["done", "early", "late"]
 LoopPath = tuple[int, ...]  # (stage,), or (stage, epoch, index within the epoch)
+
+
+HOW_TO_EVALUATE = (
+    "A Run restores its checkpoint only in its loops, and before them the model is untrained. To evaluate a run, open "
+    "no Run on its folder: call sl.load(folder, 'last', model=model), or 'best', and then sl.evaluate or your own code."
+)
 
 
 class Place(NamedTuple):
@@ -52,7 +58,8 @@ class Loop:
     seen: tuple[int, ...] = ()
     closed_at: tuple[int, ...] = ()
     datasets: list[int] = field(default_factory=list)  # lengths of the set-up's datasets that it has used
-    # Neither of these is saved.
+    # None of these is saved.
+    was: int | None = None  # the batch size of its iterations so far, if this start has another
     running: bool = False  # the script is inside one of its iterations
     record: Loop | None = None  # what it did the first time, when it is skipped now
 
@@ -62,7 +69,7 @@ class Loop:
         return f"run.{self.kind}({', '.join(details)})"
 
     def state_dict(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name not in ("running", "record")}
+        kept = {name: value for name, value in vars(self).items() if name not in ("was", "running", "record")}
         return kept | {name: list(kept[name]) for name in ("path", "seen", "closed_at", "datasets")}
 
     @classmethod
@@ -87,6 +94,8 @@ class Cursor:
         self.goal = None if goal is None else self._from_state(goal)
         self._may_shrink = may_shrink
         self._epoch_step = 0
+        self._has_both = False
+        self.takes_over = False  # The first loop continues training that was done without a Run.
 
     @property
     def outer(self) -> Loop | None:
@@ -144,6 +153,11 @@ class Cursor:
         loop = self.inner or self.outer
         return self.step > step or (self.step == step and bool(loop and loop.kind != "epochs" and loop.running))
 
+    def start_at(self, step: int | None, epoch: int | None) -> None:
+        """Before the first loop. On a resume the goal has its own counters."""
+        self.step, self.epoch, self._has_both = step or 0, epoch or 0, None not in (step, epoch)
+        self.takes_over = self.goal is None and bool(step or epoch)
+
     def stale(self, kind: Kind) -> Loop | None:
         """The open loop, if any, that must be closed before a loop of this kind can open."""
         outer = self.outer
@@ -161,6 +175,17 @@ class Cursor:
             loop.record = Loop(kind, bound, {}, loop.path, ending="done", seen=now, closed_at=now)
         elif self.goal is not None:
             self._replay(loop, self.goal)
+        elif self.takes_over and loop.path == (0,):
+            loop.done = self.epoch if kind == "epochs" else self.step if kind == "steps" or bound is not None else 0
+            if not loop.done and (kind != "batches" or bound is not None) and not self._has_both:
+                needed = "epoch" if kind == "epochs" else "step"
+                raise UsageError(
+                    f"{loop} would begin at 0 again, since run.start_at got no {needed}. Pass {needed}= too."
+                )
+            if bound is not None and loop.done >= bound:
+                raise UsageError(
+                    f"run.start_at has skipped all of {loop}. Give the loop the whole run's length, not what is left."
+                )
         return loop
 
     def begin(self, loop: Loop) -> int:
@@ -248,15 +273,27 @@ class Cursor:
         if is_last_stage and not fits and (loop.kind != "batches" or None not in (loop.bound, record.bound)):
             shrinks = self._may_shrink and record.ending is None and _exceeds(loop.bound, record.done)
             fits = shrinks or _exceeds(loop.bound, record.bound)
-        if not (fits and loop.kind == record.kind and loop.shape == record.shape):
+        was, now = (x.shape.get("batch_size") for x in (record, loop))
+        others = [
+            {key: x for key, x in one.shape.items() if key not in ("batch_size", "batches")} for one in (record, loop)
+        ]
+        is_resized = bool(was and now and was != now) and others[0] == others[1]
+        loop.was = was if is_resized and record.done else None
+        if not (
+            fits and loop.kind == record.kind and (loop.shape == record.shape or (is_resized and self._may_shrink))
+        ):
             where = Place(*loop.path[:3])  # type: ignore[arg-type]
             raise ResumeError(
                 f"Cannot resume: at {where} the run had {record}, and the script now has {loop}. "
                 "Only the bound of the last outermost loop may grow. Restore the loop and its data, "
                 "use another folder, or pass fresh=True to move this run aside."
+                + " To go on with the new batch size, put it in the config and name it in allow_change."
+                * is_resized
             )
 
     def _refuse_unless_live(self, what: str) -> None:
+        if self.goal is not None and not self.stages:
+            raise ResumeError(f"The script ended without reaching any of the run's loops. {HOW_TO_EVALUATE}")
         if self.goal is not None:
             raise ResumeError(
                 f"Cannot resume: {what.lower()} ended without reaching the checkpoint's place, "

@@ -53,6 +53,12 @@ class FastForward:
         path = self._plan.stage_ends.get(len(cursor.stages) - 1)
         return None if path is None else int(path.name.partition("-")[0])
 
+    @property
+    def has_own_weights(self) -> bool:
+        """Whether the lines that are being replayed follow an outermost loop, and see the objects as it left them."""
+        path = self._plan.stage_ends.get(len(self._cursor.stages) - 1)
+        return not self._cursor.in_loop and path is not None and path == self._restored
+
     def enter_segment(self) -> None:
         """Give the lines after a skipped loop, or at the top of an epoch, the values that they had the first time."""
         assert self._goal is not None
@@ -126,7 +132,7 @@ class FastForward:
         say, objects = self._messages.say, self._tracked.objects
         say(f"Resuming {folder} at step {self._cursor.step}.")
         if self._plan.changes:
-            say("The config has changed, as allowed:\n" + "\n".join(self._plan.changes))
+            say(self._plan.notice)
         for value in objects.values():
             if isinstance(value, Cycle) and value.notice:
                 say(value.notice)

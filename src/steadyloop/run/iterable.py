@@ -2,10 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Generic, NamedTuple, TypeVar
+
+from steadyloop.run.cursor import Loop
 
 T = TypeVar("T")
+
+
+class _Start(NamedTuple):
+    loop: Loop
+    done: int
+    length: float | None
+
+
+_latest: ContextVar[_Start | None] = ContextVar("latest", default=None)
+
+
+def note_start(loop: Loop, length: float) -> None:
+    """A loop is about to yield its first item in this process. A `length` of 0 or infinity is not known."""
+    _latest.set(_Start(loop, loop.done, length if 0 < length < math.inf else None))
+
+
+def numbered(items: Iterable[T], length: int | None) -> Iterator[tuple[int, T]]:
+    """Like `enumerate`, but from the place where a resumed loop goes on, if the items are that loop's.
+
+    They are taken to be, whatever wraps the loop, if it has made one iteration for the first and is as long.
+    """
+    before, offset = _latest.get(), 0
+    for index, item in enumerate(items):
+        if not index and (start := _latest.get()) and start is not before:
+            is_as_long = length is None or start.length in (None, length)
+            offset = start.done if is_as_long and start.loop.done == start.done else 0
+        yield offset + index, item
 
 
 class LoopIterable(Generic[T]):

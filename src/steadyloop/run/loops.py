@@ -12,17 +12,18 @@ from typing import Any
 
 from steadyloop.checks.observers import Observer
 from steadyloop.checks.resume_check import ResumeCheck
-from steadyloop.data.adapt import as_loader
 from steadyloop.data.counting import handed
 from steadyloop.data.plan import Item
 from steadyloop.data.transfer import transfer_to
 from steadyloop.data.workers import unchanged
 from steadyloop.errors import UsageError
+from steadyloop.folder.skips import Skips
 from steadyloop.randomness import reset_rnn_dropout
-from steadyloop.run.batch_source import BatchSource, feed_of
+from steadyloop.run.batch_source import BatchSource
 from steadyloop.run.coordinator import Coordinator
 from steadyloop.run.cursor import Cursor, Loop
 from steadyloop.run.fast_forward import FastForward
+from steadyloop.run.iterable import note_start
 from steadyloop.run.recorder import Recorder
 from steadyloop.run.replay_log import ReplayLog
 from steadyloop.run.requests import Requests
@@ -48,7 +49,9 @@ class Loops:
         requests: Requests,
         observers: Sequence[Observer],
         check: ResumeCheck,
+        skips: Skips,
     ) -> None:
+        self._skips = skips
         self.resuming = cursor.replaying  # until the first iteration that is not a replay
         self._topology, self._cursor, self._replay_log, self._stop = topology, cursor, replay_log, stop
         self._recorder, self._coordinator, self._fast_forward = recorder, coordinator, fast_forward
@@ -59,6 +62,7 @@ class Loops:
         loop = self._transitions.open("epochs", count)
         if loop is None:
             return
+        note_start(loop, count)
         with self._running(loop):
             while loop.done < count:
                 epoch = self._transitions.begin_epoch(loop)
@@ -76,10 +80,9 @@ class Loops:
             yield from self._iterate(loop, ((index, 0, 0) for index in indices), math.inf if count is None else count)
 
     def batches(self, given: Any, steps: int | None) -> Generator[Any, None, None]:
-        loader = as_loader(given)
-        loop = self._transitions.open("batches", steps, feed_of(loader, steps, self._topology).signature)
+        loop = self._transitions.open("batches", steps, self._source.signature(given, steps))
         if loop is not None:
-            yield from self._iterate(loop, *self._source.open(loop, given, loader, self._fast_forward.feed_state))
+            yield from self._iterate(loop, *self._source.open(loop, given, self._fast_forward.feed_state))
 
     def _iterate(self, loop: Loop, items: Iterator[Item], length: float) -> Generator[Any, None, None]:
         """The hot path. `length` is how many items are sure to come."""
@@ -88,10 +91,11 @@ class Loops:
         is_data, in_place, move = loop.kind == "batches", self._source.is_on_device, transfer_to(self._topology.device)
         check, between, upcoming = self._check, self._transitions.between_iterations, lambda: next(items)[0]
         recorder.batches = int(length) if 0 < length < math.inf else None
+        note_start(loop, length)
         with self._running(loop):
             if self._stop.ending_loop:
                 return
-            pending, ended = False, clock()
+            pending, ended, skip_at = False, clock(), self._skips.next_after(cursor.step) - 1
             replay_log.begin_iteration()
             for read, size, total in items:
                 item = read
@@ -112,8 +116,12 @@ class Loops:
                 reset_rnn_dropout()
                 if observers:
                     for observer in observers:
-                        observer.before_step(item)
-                yield item
+                        self._requests.grant(observer, observer.before_step(item))
+                if cursor.step < skip_at:
+                    yield item
+                else:
+                    self._transitions.skip_step()
+                    skip_at = self._skips.next_after(cursor.step + 1) - 1
                 if loop.ending is not None:
                     _require_open(loop)
                 if observers:

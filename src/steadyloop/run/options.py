@@ -19,21 +19,30 @@ from steadyloop.config.references import unresolved_spellings
 from steadyloop.distributed.group import Group
 from steadyloop.errors import UsageError, whole_number
 from steadyloop.folder import record
+from steadyloop.folder.forking import ForkFrom
+from steadyloop.folder.rotation import Keep
+from steadyloop.folder.skips import Skips
 
 
 @dataclass(frozen=True)
 class SaveInterval:
-    """`save_every`, in steps or in seconds. With neither, only the ends of loops are saved."""
+    """`save_every`, in steps or in seconds, and `keep_every`. With none, only the ends of loops are saved."""
 
     steps: int | None = None
     seconds: float = math.inf
+    kept: int | None = None
+    once: int | None = None  # a single step, at which a replay wants a checkpoint
 
     @classmethod
-    def parse(cls, every: int | str | timedelta | None) -> SaveInterval:
+    def parse(cls, every: int | str | timedelta | None, keep_every: int | None = None) -> SaveInterval:
+        kept = None if keep_every is None else whole_number("keep_every", keep_every, 1)
         if isinstance(every, (str, timedelta)):
-            return cls(seconds=parse_duration(every))
+            return cls(seconds=parse_duration(every), kept=kept)
         name = "save_every, unless it is a duration such as '5min',"
-        return cls() if every is None else cls(steps=whole_number(name, every, 1))
+        return cls(None if every is None else whole_number(name, every, 1), kept=kept)
+
+    def keeps(self, step: int) -> bool:
+        return step == self.once or (self.kept is not None and step > 0 and step % self.kept == 0)
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,7 @@ class RunOptions:
     folder: Path
     config: dict[str, Any]
     seed: int
-    keep: int
+    keep: Keep
     save_every: SaveInterval
     watched: Watched
     allow_nonfinite: int
@@ -78,6 +87,11 @@ class RunOptions:
     stalls: StallLimits = field(default_factory=StallLimits)
     requeue: bool = True
     tensor_parallel: int = 1
+    skips: Skips = field(default_factory=Skips)
+    fork_from: ForkFrom | None = None
+    reseed: bool = True
+    pauses: bool = True  # A replay goes on where the original paused.
+    stands_in_for: Path | None = None  # the run that a scratch folder begins as
 
     def in_scratch(self, folder: Path) -> RunOptions:
         """The options for a scratch folder, without whatever reaches outside it or depends on the clock."""
@@ -89,7 +103,12 @@ class RunOptions:
         """The options that all ranks use. Rank 0's folder and config count: another's may hold a time stamp."""
         # An automatic restart repeats the command, and must not discard what the first attempt did.
         restarted = any(group.exchange(restarted, "the start"))
-        own = {"seed": self.seed, "save_every": self.save_every.steps, "the watched name": self.watched.name}
+        own: dict[str, Any] = {
+            "seed": self.seed,
+            "save_every": self.save_every.steps,
+            "the watched name": self.watched.name,
+        }
+        own |= {"keep_every": self.save_every.kept, "skip_steps": str(self.skips), "reseed": self.reseed}
         for rank, theirs in enumerate(everyone := group.exchange(own, "the start")):
             if differing := [name for name in own if theirs[name] != everyone[0][name]]:
                 raise UsageError(

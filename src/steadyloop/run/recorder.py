@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steadyloop.checks.loss_guard import LossGuard
-from steadyloop.folder import history
+from steadyloop.errors import SteadyloopError
+from steadyloop.folder import attached, history
+from steadyloop.folder.heartbeat import Pace
 from steadyloop.folder.metadata import HistoryMeta
 from steadyloop.folder.writing import RunFolder
 from steadyloop.metrics.rows import Row, RowBuffer
 from steadyloop.metrics.stopwatch import Stopwatch
 from steadyloop.run.cursor import Cursor
+from steadyloop.trackers import wording
 from steadyloop.trackers.messages import Messages
 from steadyloop.trackers.progress import Progress
 
@@ -33,7 +36,7 @@ class Recorder:
         cursor: Cursor,
         messages: Messages,
         device: torch.device,
-        allow_nonfinite: int = 0,
+        guard: LossGuard | None = None,
         folder: RunFolder | None = None,
         trackers: Dispatcher | None = None,
     ) -> None:
@@ -42,12 +45,37 @@ class Recorder:
         self.samples = 0
         self.batches: int | None = None
         self._cursor, self._messages, self._device = cursor, messages, device
-        self._folder, self._trackers, self._guard = folder, trackers, LossGuard(allow_nonfinite)
+        self._folder, self._trackers, self._guard = folder, trackers, guard or LossGuard(0)
         self._unshown: list[dict[str, Any]] = []
         self._shown_at = -math.inf
+        self._timed_from = 0, 0.0, 0.0  # a stage's number, and the time and fraction at which this start took it up
+        self._timed_step = 0
 
     def end_row(self) -> None:
         self.rows.end_row(self._cursor.step, self._cursor.epoch)
+
+    def row_step(self) -> int:
+        """The step of the row that is open."""
+        return self._cursor.step + self._cursor.has_passed(self._cursor.step)
+
+    def keep_evaluation(self, values: Mapping[str, float], has_own_weights: bool) -> None:
+        """Attach what a replay has had to compute, since the script has gained it. The history has no place for it."""
+        values = {name: float(value) for name, value in values.items() if name not in history.POSITION}
+        if self._folder is None or not values or not self._cursor.stages:  # Before the loops, `Run` has warned.
+            return
+        if not has_own_weights:
+            self._messages.say_once(
+                f"{list(values)} have no recorded result, and are not kept, since a resume may not have the run's "
+                "weights at this place. Evaluate after the last loop, or with sl.load and sl.evaluate."
+            )
+            return
+        step, shown = self._cursor.step, ", ".join(wording.values(values))
+        try:
+            with self._folder.writing():
+                if attached.write_row(self._folder.path, step, values):
+                    self._messages.say(f"This evaluation is new to the run, and is attached at step {step}: {shown}.")
+        except SteadyloopError as error:
+            self._messages.warn(f"This evaluation is new to the run, and could not be kept. {error}")
 
     def note_evaluation(self, values: Mapping[str, float]) -> None:
         """Show an evaluation's results, and never take them for a training loss."""
@@ -79,13 +107,16 @@ class Recorder:
 
     def state_dict(self) -> HistoryMeta:
         file = self._folder.history if self._folder else None
-        return HistoryMeta(
+        state = HistoryMeta(
             history=file.mark() if file else history.START,
             time=round(time.time(), 3),
             seconds=self.stopwatch.read(),
             means=self.rows.state_dict(),
             nonfinite=self._guard.count,
         )
+        if self._folder and file:
+            state["digest"] = self._folder.digest.stored()
+        return state
 
     def load_state_dict(self, state: HistoryMeta) -> None:
         self.rows.load_state_dict(state["means"])
@@ -94,12 +125,10 @@ class Recorder:
 
     def show(self, *, force: bool = False) -> None:
         cursor, now = self._cursor, time.monotonic()
-        is_due = force or now - self._shown_at >= _SECONDS_BETWEEN_DISPLAYS
+        is_due = force or (cursor.in_loop and now - self._shown_at >= _SECONDS_BETWEEN_DISPLAYS)
         if self._folder is None or not cursor.stages or not is_due:
             return
         rows, self._unshown, self._shown_at = self._unshown, [], now
-        if not (cursor.in_loop or force):
-            return
         stage = cursor.stages[-1]
         loop = stage if stage.kind != "epochs" else cursor.inners[-1] if cursor.inners else None
         within = min(1.0, loop.done / self.batches) if loop and self.batches else None
@@ -109,8 +138,24 @@ class Recorder:
             fields = {"epoch": cursor.epoch, "epochs": stage.bound, "fraction": fraction}
         if loop is not None:
             fields |= {"batch": loop.done, "batches": self.batches}
+        self._folder.pace = self._pace(fields["fraction"], now)
         if self._device.type == "cuda":
             fields["peak_memory"] = torch.cuda.max_memory_allocated(self._device)
         self._messages.console.update(
             Progress(cursor.step, samples=self.samples, data_seconds=self.stopwatch.data, rows=rows, **fields)
         )
+
+    def _pace(self, fraction: float | None, now: float) -> Pace:
+        """The time left goes by this start's mean speed in the outermost loop, with evaluations and saves."""
+        count, stage = len(self._cursor.stages), self._cursor.stages[-1]
+        unit, bound = ("epoch", stage.bound) if stage.kind == "epochs" else ("step", self.batches)
+        done = stage.done + (stage.kind == "epochs" and stage.ending is None)
+        text = f"loop {count}, " * (count > 1) + (f"{unit} {min(done, bound)}/{bound}" if bound else f"{unit} {done}")
+        if fraction is None or stage.ending is not None:
+            return Pace(text[:80], fraction, None)
+        # An epoch that a resume enters has no fraction of its own until its batches begin.
+        if self._timed_from[0] != count or self._cursor.step == self._timed_step:
+            self._timed_from, self._timed_step = (count, now, fraction), self._cursor.step
+        _, began, first = self._timed_from
+        left = round((1 - fraction) * (now - began) / (fraction - first), 1) if fraction > first else None
+        return Pace(text[:80], fraction, left)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
@@ -13,12 +13,12 @@ from typing import Any, Literal, NoReturn, TextIO, TypeVar
 import torch
 from torch import nn
 
+from steadyloop.checks.config_changes import ConfigChanges
 from steadyloop.checks.observers import Observer, attached_to
 from steadyloop.checks.stalls import StallLimits
 from steadyloop.checks.untracked import UntrackedOptimizers
 from steadyloop.config.durations import seconds_of
 from steadyloop.config.snapshot import snapshot
-from steadyloop.data.adapt import as_loader
 from steadyloop.data.batches import to_device
 from steadyloop.data.cycle import Cycle
 from steadyloop.distributed import parallel
@@ -28,14 +28,19 @@ from steadyloop.distributed.ranks import check_source
 from steadyloop.distributed.wrappers import without_ddp
 from steadyloop.errors import ArgumentTypeError, UsageError, whole_number
 from steadyloop.folder import redirect
+from steadyloop.folder.forking import ForkFrom
+from steadyloop.folder.rotation import parse_keep
+from steadyloop.folder.skips import Skips
 from steadyloop.metrics.evaluation import Evaluator, Score
 from steadyloop.metrics.torch_metrics import HOW_TO_LOG, is_metric
 from steadyloop.run.batch_source import feed_of
-from steadyloop.run.cursor import Cursor
+from steadyloop.run.cursor import HOW_TO_EVALUATE, Cursor
 from steadyloop.run.iterable import LoopIterable, SizedLoopIterable, loop_iterable
 from steadyloop.run.options import RunOptions, SaveInterval, Watched, run_folder
 from steadyloop.run.session import Session
+from steadyloop.run.started import Started, abandon_started
 from steadyloop.run.topology import Topology
+from steadyloop.state.accelerators import trackable
 from steadyloop.trackers.console import Console
 from steadyloop.trackers.messages import Messages
 
@@ -45,15 +50,16 @@ T = TypeVar("T")
 class Run:
     """A training run that can be killed at any moment, and continues exactly when the script is started again.
 
-    Use it as a context manager. It joins the other processes under torchrun or srun, picks the device, seeds
-    Python, NumPy and torch, and locks the folder.
+    Use it as a context manager, or between `start()` and `finish()`. It joins the other processes under torchrun or
+    srun, picks the device, seeds Python, NumPy and torch, and locks the folder.
 
     Args:
         folder: Where the history and the checkpoints go. One folder holds one run.
         config: A dict, dataclass, argparse Namespace or OmegaConf node. A resume with other values is refused.
         seed: All randomness of the run follows from it.
         save_every: A number of steps, a duration such as "5min", or None to save only at the ends of loops.
-        keep: How many recent checkpoints stay, besides named ones, the best, and the ends of loops.
+        keep: How many recent checkpoints stay, besides named ones, the best, and the ends of loops. "thinned" also
+            keeps older ones, ever more sparsely.
         maximize: A logged name such as "val/acc". The weights at its best value are kept.
         minimize: The same, for a value that should fall.
         patience: End the outermost loop after this many values without an improvement.
@@ -72,6 +78,11 @@ class Run:
         stall_limit: After this long with no progress, also exit with an error, so that a launcher can restart the job.
         require_exact: Raise `ResumeError` if a resume finds that it is not exact, and leave the run as it was.
         tensor_parallel: How many ranks in a row hold one model. They get the same samples and random numbers.
+        keep_every: Take a checkpoint at each multiple of this step, and never rotate it away.
+        fork_from: A run's folder and a step at which that has a checkpoint. A new folder begins as its fork.
+        skip_steps: Steps and ranges of steps to leave out. They count and use up their batches, but are not yielded.
+        reseed: With False, seeding and the order of the data are left to the script and to torch, so that a ported
+            script keeps its numbers. It still resumes exactly, but only on the same number of processes.
 
     >>> model = nn.Linear(2, 1)
     >>> with Run("runs/first", config={"lr": 0.1}, device="cpu", progress=False) as run:
@@ -89,7 +100,7 @@ class Run:
         seed: int = 0,
         *,
         save_every: int | str | timedelta | None = "5min",
-        keep: int = 2,
+        keep: int | Literal["thinned"] = 2,
         maximize: str | None = None,
         minimize: str | None = None,
         patience: int | None = None,
@@ -106,13 +117,17 @@ class Run:
         stall_limit: str | timedelta | None = None,
         require_exact: bool = False,
         tensor_parallel: int = 1,
+        keep_every: int | None = None,
+        fork_from: tuple[str | os.PathLike[str], int] | None = None,
+        skip_steps: Iterable[int | range] = (),
+        reseed: bool = True,
     ) -> None:
         options = RunOptions(
             folder=run_folder(folder),
             config=snapshot(config),
             seed=whole_number("seed", seed, 0),
-            keep=whole_number("keep", keep, 1),
-            save_every=SaveInterval.parse(save_every),
+            keep=parse_keep(keep),
+            save_every=SaveInterval.parse(save_every, keep_every),
             watched=Watched.parse(maximize, minimize, patience),
             allow_nonfinite=whole_number("allow_nonfinite", allow_nonfinite, 0),
             allow_change=[allow_change] if isinstance(allow_change, str) else list(allow_change or ()),
@@ -125,16 +140,21 @@ class Run:
             tensor_parallel=whole_number("tensor_parallel", tensor_parallel, 1),
             time_limit=seconds_of("time_limit", time_limit),
             stalls=StallLimits(seconds_of("stall_after", stall_after), seconds_of("stall_limit", stall_limit)),
+            reseed=bool(reseed),
+            skips=Skips.parse(skip_steps),
+            fork_from=None if fork_from is None else ForkFrom.parse(fork_from),
         )
-        self._observers: list[Observer] = [UntrackedOptimizers()]
-        if (root := redirect.scratch()) is not None:
-            from steadyloop.checks.verify_observer import VerifyObserver
+        self._observers: list[Observer] = [UntrackedOptimizers(), ConfigChanges(config, options.config)]
+        self._is_scratch = (root := redirect.scratch()) is not None
+        if root is not None:
+            from steadyloop.run.scratch import into_scratch
 
-            self._observers.append(VerifyObserver(root, options.folder, fresh))
-            options = options.in_scratch(redirect.claim(root, options.folder, fresh))
+            options, observers = into_scratch(root, options)
+            self._observers += observers
         self._state: dict[Any, Any] = {}
         self._entered = False
         self._open: Session | None = None
+        self._started: Started | None = None
         # The properties also answer outside the `with` block: from these at first, and then from the session's.
         self._options, self._messages = options, Messages(Console(progress))
         self._cursor, self._group, self._topology = Cursor(), Group(), Topology(torch.device("cpu"))
@@ -143,6 +163,7 @@ class Run:
         if self._entered:
             raise UsageError("A Run can be entered once. Make a new one for the same folder to continue it.")
         self._entered = True
+        abandon_started(self.folder)  # by a notebook's cell that is now run again
         observers = [*self._observers, *attached_to(self.folder)]
         self._open = session = Session(self._options, self._messages.console, self._state, observers)
         self._options, self._messages = session.options, session.messages
@@ -155,13 +176,61 @@ class Run:
         session, self._open = self._session, None
         session.close(error)
 
+    def start(self) -> Run:
+        """Open the run as `with` does, without the indentation: `run = Run(...).start()`. End it with `finish()`.
+
+        An uncaught exception records the run as failed, and any other exit without `finish()` as stopped.
+
+        Returns:
+            The run itself.
+        """
+        self.__enter__()
+        self._started = Started(self._session, lambda error: self.__exit__(None, error, None))
+        return self
+
+    def finish(self) -> None:
+        """End a run that `start()` has opened, and record it as finished. All ranks must call it.
+
+        Inside `finally:` or `except:` it records the exception that is under way instead. A second call does nothing.
+        """
+        if self._started is None:
+            raise UsageError("finish() ends a run that start() has opened. A `with` block ends its run by itself.")
+        self._started.finish()
+
+    def start_at(self, step: int | None = None, epoch: int | None = None) -> None:
+        """Take over from an older checkpoint, as in `run.start_at(step=old["step"], epoch=old["epoch"] + 1)`.
+
+        Call it before the first loop, which then skips what was done and takes a checkpoint. A resume ignores it.
+
+        Args:
+            step: The number of steps that were done.
+            epoch: The number of epochs that were done, and so the first that `epochs` yields.
+        """
+        if self._session.cursor.stages:
+            raise UsageError("run.start_at sets where the first loop begins. Call it before that loop.")
+        given = {"step": step, "epoch": epoch}.items()
+        self._cursor.start_at(*(None if x is None else whole_number(name, x, 0) for name, x in given))
+
+    def _closing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._started is None else self._started.closing()
+
+    def _loop(self, loop: Generator[T, None, None]) -> Iterator[T]:
+        return loop if self._started is None else self._started.through(loop)
+
     def __repr__(self) -> str:
         return f"<Run {str(self.folder)!r} at step {self.step}>"
 
     @property
     def _session(self) -> Session:
+        if self._open is None and self._started is not None:
+            raise UsageError(
+                "This run has been closed, by finish() or by a stop such as Ctrl-C. The same command continues a "
+                "stopped one. To evaluate it first, use sl.evaluate, which needs no run."
+            )
         if self._open is None:
-            raise UsageError("This run is not open. Use it inside `with steadyloop.Run(...) as run:`.")
+            raise UsageError(
+                "This run is not open. Use it inside `with steadyloop.Run(...) as run:`, or after start()."
+            )
         return self._open
 
     @property
@@ -178,6 +247,16 @@ class Run:
     def batch(self) -> int:
         """The index within the current `batches` or `steps`. Use it, since `enumerate` restarts on a resume."""
         return self._cursor.batch
+
+    @property
+    def indices(self) -> list[Any] | None:
+        """The dataset indices of this rank's batch. None for a stream, and outside an iteration of `batches`."""
+        return None if self._open is None else self._open.source.indices()
+
+    @property
+    def is_scratch(self) -> bool:
+        """True under `verify`, `replay`, `explain`, `audit` and `fork`. Hold back uploads and the like if it is."""
+        return self._is_scratch
 
     @property
     def replaying(self) -> bool:
@@ -206,7 +285,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        """The run's folder, as an absolute path. Write your own files here: `verify` points it at a scratch folder."""
+        """The run's folder, as an absolute path. Write your own files here: under `is_scratch` it is another."""
         return self._options.folder
 
     @property
@@ -296,7 +375,9 @@ class Run:
         for name, value in objects.items():
             if isinstance(value, Cycle):
                 value.attach(session.seeds.cycle(name), self.device, topology.share, topology.shares)
-            session.tracked.track(name, value, (len(cursor.stages) - 1, cursor.epoch) if cursor.in_epochs else None)
+            session.tracked.track(
+                name, trackable(value), (len(cursor.stages) - 1, cursor.epoch) if cursor.in_epochs else None
+            )
 
     def epochs(self, n: int) -> SizedLoopIterable[int]:
         """Loop over `n` epochs, as in `for epoch in run.epochs(10):`.
@@ -305,7 +386,7 @@ class Run:
             The numbers 0 to `n` - 1, or after a resume those that are left.
         """
         count = whole_number("The number of epochs", n, 0)
-        return SizedLoopIterable(lambda: self._session.loops.epochs(count), count)
+        return SizedLoopIterable(lambda: self._loop(self._session.loops.epochs(count)), count)
 
     def batches(self, loader: Any, steps: int | None = None) -> LoopIterable[Any]:
         """Loop over batches, as in `for x, y in run.batches(loader):`. Each iteration is one step.
@@ -318,8 +399,8 @@ class Run:
             This rank's batches, on `device`. After a resume, those that are left.
         """
         count = None if steps is None else whole_number("steps", steps, 0)
-        length = feed_of(as_loader(loader), count, self._topology).length
-        return loop_iterable(lambda: self._session.loops.batches(loader, count), length)
+        length = feed_of(loader, count, self._topology, self._options.reseed).length
+        return loop_iterable(lambda: self._loop(self._session.loops.batches(loader, count)), length)
 
     def steps(self, n: int | None = None) -> LoopIterable[int]:
         """Loop over `n` steps, or without end, as in `for i in run.steps(1000):`, drawing your own batches.
@@ -328,7 +409,7 @@ class Run:
             The numbers 0 to `n` - 1, or after a resume those that are left.
         """
         count = None if n is None else whole_number("The number of steps", n, 0)
-        return loop_iterable(lambda: self._session.loops.steps(count), count)
+        return loop_iterable(lambda: self._loop(self._session.loops.steps(count)), count)
 
     def log(self, values: Mapping[str, Any] | None = None, /, *refused: NoReturn, **named: Any) -> None:
         """Add metrics to this step's row of the history, as in `run.log(loss=loss)`. It never waits for the GPU.
@@ -357,7 +438,8 @@ class Run:
             if counts:
                 rows.add(given)
             if self._options.watched.name in rows.open or not counts:
-                session.requests.logged(given, counts)
+                with self._closing():
+                    session.requests.logged(given, counts)
 
     def mean(self, name: str) -> float:
         """Average the logged `name`, as in `plateau.step(run.mean("loss"))`. All ranks must call it.
@@ -380,7 +462,8 @@ class Run:
         """Run a validation pass and log its metrics, as in `run.evaluate(model, valid, score)`. All ranks must call it.
 
         Args:
-            model: It runs in eval mode without gradients. It and the random generators are left as they were.
+            model: It runs in eval mode without gradients. It is left as it was, and so are the random
+                generators, except under `reseed=False`.
             loader: A `Loader`, or torch's `DataLoader`. Each sample counts once, at any process count.
             score: `score(model, batch)` returns a dict of 0-d tensors (the batch's mean, weighted by its size), 1-d
                 tensors (a value per sample), `Mean`s, or torchmetrics objects, which are computed once and reset.
@@ -390,9 +473,24 @@ class Run:
         Returns:
             The mean of each metric, without the prefix.
         """
-        results = self._evaluate(f"run.evaluate({name!r})", lambda it: it.means(model, loader, score, steps))
+
+        def named(results: dict[str, float]) -> dict[str, float]:
+            return {f"{name}/{key}" if name else key: value for key, value in results.items()}
+
+        def compute(evaluator: Evaluator, repeat: int) -> dict[str, float]:
+            results = evaluator.means(model, loader, score, steps)
+            if self.replaying and repeat:
+                self._messages.warn_once(
+                    f"The script has gained an evaluation named {name!r} beside another of that name. They get the "
+                    "recorded results in order, so one may now have the other's. Give the new one a name of its own."
+                )
+            elif self.replaying:
+                self._session.recorder.keep_evaluation(named(results), self._session.has_own_weights)
+            return results
+
+        results = self._evaluate(f"run.evaluate({name!r})", compute)
         if not self.replaying:
-            logged = {f"{name}/{key}" if name else key: value for key, value in results.items()}
+            logged = named(results)
             self._session.recorder.note_evaluation(logged)
             self.log(logged)
             best = self._session.checkpointer.best
@@ -414,18 +512,22 @@ class Run:
         Returns:
             The outputs for all samples in dataset order, on the CPU.
         """
-        return self._evaluate("run.predict", lambda it: it.outputs(model, loader, fn))
+        return self._evaluate("run.predict", lambda it, _: it.outputs(model, loader, fn))
 
-    def _evaluate(self, call: str, use: Callable[[Evaluator], T]) -> T:
+    def _evaluate(self, call: str, use: Callable[[Evaluator, int], T]) -> T:
         session = self._session
-        session.transitions.after_break()
+        with self._closing():
+            session.transitions.after_break()
 
         def compute(repeat: int) -> T:
+            if self.replaying and not self._cursor.stages:
+                self._messages.warn_once(f"{call} sees the weights as the script has built them. {HOW_TO_EVALUATE}")
             key = session.seeds.evaluation(call, self._cursor.segment, self.step, repeat)
             with session.recorder.stopwatch.timing("evaluation"):
-                return use(Evaluator(self._group, self.device, key, self._topology.stride))
+                evaluator = Evaluator(self._group, self.device, key, self._topology.stride, self._options.reseed)
+                return use(evaluator, repeat)
 
-        return session.replay_log.result(call, compute, replaying=self.replaying)
+        return session.replay_log.drawn_result(call, compute, replaying=self.replaying)
 
     def save(self, name: str | None = None) -> None:
         """Take a checkpoint at the end of this iteration, as in `run.save("warm")`. All ranks must call it.
@@ -437,7 +539,8 @@ class Run:
             raise UsageError(f"{name!r} cannot name a checkpoint. Pass text other than 'last' and 'best', or nothing.")
         session = self._session
         if not self.replaying:
-            session.transitions.after_break()
+            with self._closing():
+                session.transitions.after_break()
             session.requests.save(name)
 
     def stop(self) -> None:
@@ -460,5 +563,5 @@ class Run:
         If only some ranks call it, all exit within about a second.
         """
         session = self._session
-        if not self.replaying:
+        if self._options.pauses and not self.replaying:
             session.transitions.pause()

@@ -20,7 +20,9 @@ class SaveSchedule:
     def restart(self, step: int) -> None:
         """Count from a checkpoint taken at this step."""
         self.asked = False
-        self.at_step = (step // self.every.steps + 1) * self.every.steps if self.every.steps else math.inf
+        intervals = filter(None, (self.every.steps, self.every.kept))
+        self.at_step = min(((step // steps + 1) * steps for steps in intervals), default=math.inf)
+        self.at_step = once if step < (once := self.every.once or 0) else self.at_step
         self.at_time = time.monotonic() + self.every.seconds
 
     def ask(self, name: str | None = None) -> None:
@@ -34,6 +36,10 @@ class SaveSchedule:
 
     def due(self, step: int) -> bool:
         return self.asked or step >= self.at_step
+
+    def must_keep(self, step: int) -> bool:
+        """Whether this step's checkpoint is still to be taken, and cannot wait for the next step."""
+        return step >= self.at_step and self.every.keeps(step)
 
 
 class BestValue:

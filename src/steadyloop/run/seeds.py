@@ -7,13 +7,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from steadyloop.randomness import derive
+from steadyloop.randomness import derive, seed_all
 from steadyloop.run.cursor import LoopPath
 
 
 @dataclass(frozen=True)
 class Seeds:
     seed: int
+    reseeds: bool = True  # Otherwise the global generators are the script's to seed.
+
+    def apply(self, key: int) -> None:
+        if self.reseeds:
+            seed_all(key)
 
     def epoch(self, loop: LoopPath, epoch: int) -> int:
         """For the global generators at the top of an epoch. Equal on all ranks."""
@@ -25,6 +30,10 @@ class Seeds:
 
     def after_loop(self, loop: LoopPath) -> int:
         return derive(self.seed, "exit", *loop)
+
+    def skipped(self, step: int, rank: int) -> int:
+        """For the global generators after a step in `skip_steps`."""
+        return derive(self.seed, "skipped", step, rank)
 
     def data(self, loop: LoopPath) -> int:
         """For the order and the augmentation of a loop's batches."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from steadyloop import randomness
 from steadyloop.checks.conditions import fixed_conditions
+from steadyloop.checks.loss_guard import LossGuard
 from steadyloop.checks.observers import ObservedRun, Observer
 from steadyloop.checks.remedies import DROPPED_SAVE
-from steadyloop.checks.resume_check import ResumeCheck, Resumed
+from steadyloop.checks.resume_check import Judge, ResumeCheck, Resumed
 from steadyloop.checks.stalls import StallMonitor
 from steadyloop.checks.time_limit import TimeLimit
 from steadyloop.checks.whereabouts import Locator
@@ -28,7 +29,7 @@ from steadyloop.folder.visibility import wait_until_visible
 from steadyloop.run.batch_source import BatchSource
 from steadyloop.run.checkpointer import Checkpointer, RestorePoint
 from steadyloop.run.coordinator import Coordinator
-from steadyloop.run.cursor import Cursor
+from steadyloop.run.cursor import HOW_TO_EVALUATE, Cursor
 from steadyloop.run.fast_forward import FastForward
 from steadyloop.run.loops import Loops
 from steadyloop.run.options import RunOptions
@@ -63,6 +64,7 @@ class Session:
         self._trackers: Dispatcher | None = None  # likewise
         self._shutdown: Shutdown | None = None
         self._leaving = False
+        self.on_signal: Callable[[FrameType], None] = lambda _: None  # A signal is about to raise in that frame.
         with contextlib.ExitStack() as self._cleanup:
             if options.deterministic:
                 self._cleanup.enter_context(deterministic_kernels(only_warn=options.deterministic == "warn"))
@@ -112,20 +114,38 @@ class Session:
         folder = storage.folder if storage else None
         goal = RestorePoint.open(plan.checkpoint, topology.rank, plan.ending) if plan.checkpoint else None
         require_movable(goal.meta if goal else {}, topology.processes)
-        self.seeds = seeds = Seeds(options.seed)
-        self.cursor = cursor = Cursor(goal.meta["cursor"] if goal else None, may_shrink=bool(plan.changes))
-        self.replay_log = log = ReplayLog(state, goal.rank_state["journal"] if goal else None)
+        self.seeds = seeds = Seeds(options.seed, options.reseed)
+        self.cursor = cursor = Cursor(
+            goal.meta["cursor"] if goal else None, may_shrink=bool(plan.changes) or plan.at_fork
+        )
+        self.replay_log = log = ReplayLog(
+            state, goal.rank_state["journal"] if goal else None, with_draws=not options.reseed
+        )
         buckets = BucketOrders(self._provenance, goal.rank_state["extras"] if goal else None, cursor)
         self.tracked = tracked = Registry(lambda: cursor.step, buckets, messages.warn_once)
         self.source = source = BatchSource(topology, group, seeds, cursor, messages, tracked, state)
         self.recorder = recorder = Recorder(
-            cursor, messages, topology.device, options.allow_nonfinite, folder, self._trackers
+            cursor,
+            messages,
+            topology.device,
+            LossGuard(options.allow_nonfinite, options.folder),
+            folder,
+            self._trackers,
         )
         committed = storage.sync_mirror if storage else lambda: None
         writer = CheckpointWriter(options.folder, folder, self._job.saving_group, options.keep, committed)
         conditions = fixed_conditions(self._provenance, topology.device, topology.processes, topology.stride)
+        judge = next((observer for observer in observers if isinstance(observer, Judge)), None)
         self._check = check = ResumeCheck(
-            folder, writer, state, options.config, conditions, messages, options.require_exact, stop.halt
+            folder,
+            writer,
+            state,
+            options.config | options.skips.stored(),
+            conditions,
+            messages,
+            options.require_exact,
+            stop.halt,
+            judge,
         )
         self.checkpointer = checkpointer = Checkpointer(
             options,
@@ -178,6 +198,7 @@ class Session:
             self.requests,
             observers,
             check,
+            options.skips,
         )
         self._shutdown = shutdown = Shutdown(
             self._job, cursor, stop, recorder, checkpointer, sync, storage, messages, options, check
@@ -192,18 +213,28 @@ class Session:
         folder, thread = self.options.folder, threading.current_thread()
         self._job.follow(self.cursor.has_passed)
         seen = ObservedRun(
-            folder, self.options.seed, self.topology.device, self.group, self.cursor, self.tracked, self.messages.warn
+            folder,
+            self.options.seed,
+            self.topology.device,
+            self.group,
+            self.cursor,
+            self.tracked,
+            self.messages.warn,
+            self.source.indices,
         )
         for observer in self._observers:
             observer.run = seen
             observer.opened()
             self._cleanup.callback(observer.close)
         if not self.cursor.replaying:
+            if self._plan.at_fork and self._plan.changes:
+                self.messages.say(self._plan.notice)
             self._begin(None)
-        pending.announce(folder, lambda: self._prepare_reading(thread))
+        prepare, row_step = lambda: self._prepare_reading(thread), self.recorder.row_step
+        pending.announce(folder, pending.OpenRun(prepare, row_step, lambda: self.has_own_weights))
         self._cleanup.callback(pending.withdraw, folder)
         self._stop.signals.install()
-        randomness.seed_all(self.options.seed)
+        self.seeds.apply(self.options.seed)
 
     def _arrived(self, point: RestorePoint) -> None:
         self.source.weight.follow_flags(self.tracked.buckets)
@@ -233,13 +264,32 @@ class Session:
         self.checkpointer.writer.join()
         return self._fast_forward.newest_visible()
 
-    def _defer_signal(self) -> bool:
+    @property
+    def has_own_weights(self) -> bool:
+        return not self.cursor.replaying or self._fast_forward.has_own_weights
+
+    @property
+    def error(self) -> BaseException | None:
+        """What has ended the run, also if the script has caught it."""
+        return self._stop.error
+
+    @property
+    def was_in_loop(self) -> bool:
+        """Whether an exception that has just been raised may have come through one of the run's loops."""
+        return self.cursor.in_loop or self.checkpointer.is_holding or self._stop.error is not None
+
+    def take_signals_again(self) -> None:
+        self._stop.signals.install()
+
+    def _defer_signal(self, interrupted: FrameType | None) -> bool:
         if self.topology.processes > 1:  # The request travels with the next synchronization.
             return True
         if self.transitions.has_unsaved_work:
             self.coordinator.hurry()
         elif not self._leaving:
             self._stop.halt(exception_for(self._stop.signals.received or signal.SIGINT))
+            if interrupted is not None:
+                self.on_signal(interrupted)
             return False
         return True
 
@@ -255,6 +305,8 @@ class Session:
         self._leaving = True
         with self._cleanup:
             if (error := error if error is not None else self._stop.caught_interruption()) is not None:
+                if is_plain_exit(error) and self.cursor.replaying and not self.cursor.stages:
+                    self.messages.warn(f"The script has left before any of the run's loops. {HOW_TO_EVALUATE}")
                 dropped = DROPPED_SAVE if self.checkpointer.owed and is_plain_exit(error) else None
                 self._shutdown.abort(UsageError(dropped) if dropped else error, resuming=self.loops.resuming)
                 if dropped:

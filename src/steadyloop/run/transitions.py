@@ -6,22 +6,30 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from steadyloop import randomness
+from steadyloop.checkpoint.attributes import Attributes
+from steadyloop.checks.carried import CarriedVariables
 from steadyloop.checks.observers import Observer
 from steadyloop.checks.resume_check import ResumeCheck
 from steadyloop.checks.time_limit import TimeLimit
 from steadyloop.checks.variables import frame_variables
+from steadyloop.data.cycle import Cycle
 from steadyloop.distributed.signals import PAUSE, TIME_IS_UP, exception_for
+from steadyloop.folder import skips
 from steadyloop.folder.checkpoints import STAGES_KEPT
 from steadyloop.run.batch_source import BatchSource
 from steadyloop.run.checkpointer import Checkpointer
 from steadyloop.run.coordinator import Coordinator
 from steadyloop.run.cursor import Cursor, Ending, Kind, Loop, LoopPath
 from steadyloop.run.fast_forward import FastForward
+from steadyloop.run.own_draws import FoundGenerator, OwnDraws
 from steadyloop.run.recorder import Recorder
 from steadyloop.run.replay_log import ReplayLog
 from steadyloop.run.seeds import Seeds
 from steadyloop.run.stopping import StopState
+from steadyloop.state.accelerators import adopt_accelerators
 from steadyloop.state.registry import Registry
 from steadyloop.state.saved_state import Containers, containers_in
 from steadyloop.trackers.messages import Messages
@@ -54,7 +62,8 @@ class Transitions:
         self._messages, self._observers = messages, observers
         self._at_open: dict[LoopPath, Containers] = {}
         self._closing = self._pauses_at_first_step = False
-        self._check = check
+        self._check, self._carried = check, CarriedVariables(messages.warn_once)
+        self._own_draws = None if seeds.reseeds else OwnDraws(tracked, messages.warn_once)
         self._leaves_at: int | None = None
         self._time_limit, self._first_step = time_limit, cursor.goal.step if cursor.goal else 0
 
@@ -72,24 +81,30 @@ class Transitions:
         with self._stop.guard():
             self._end_segment(kind)
             outermost = not cursor.in_loop
+            if self._own_draws is not None:
+                self._own_draws.adopt(None if outermost else (len(cursor.stages) - 1, cursor.epoch))
             loop = cursor.open(kind, bound, shape)
             self._at_open[loop.path] = containers_in(self._replay_log.state)
             if outermost:
                 self._source.begin_stage(loop, self._fast_forward.config_changed)
                 self._tracked.adopt_data(frame_variables())
+                adopt_accelerators(self._tracked, frame_variables())
                 self._tracked.note_stage_start(loop.path[0])
                 self._warn_of_set_up()
             if loop.record is not None:
                 self._skip(loop, loop.record)
                 return None
             if kind != "epochs":
-                randomness.seed_all(self._seeds.loop(loop.path, self._rank))
+                self._seeds.apply(self._seeds.loop(loop.path, self._rank))
             if cursor.at_goal:
                 self._fast_forward.arrive()
             if outermost and not loop.done:
                 self._recorder.rows.reset_means()
                 self._checkpointer.best.renew_patience()
             if not cursor.replaying:
+                is_between = kind != "epochs" and self._checkpointer.schedule.must_keep(cursor.step)  # two inner loops
+                if (is_between and not self._stop.ending_loop) or (cursor.takes_over and loop.path == (0,)):
+                    self._checkpointer.save(self._at_open[loop.path], None)
                 self._coordinator.begin_loop(loop.path)
                 self._recorder.show(force=outermost)
             if self._pauses_at_first_step:
@@ -122,7 +137,7 @@ class Transitions:
 
     def begin_epoch(self, loop: Loop) -> int:
         epoch = self._cursor.begin(loop)
-        randomness.seed_all(self._seeds.epoch(loop.path, epoch))
+        self._seeds.apply(self._seeds.epoch(loop.path, epoch))
         self._recorder.rows.reset_means()
         self._begin_segment(self._at_open[loop.path])
         return epoch
@@ -133,10 +148,33 @@ class Transitions:
                 self.close(self._cursor.inner, "late")
             self._recorder.end_row()
             self._cursor.advance(loop)
+            self._carried.look(self._is_saved)
+
+    def skip_step(self) -> None:
+        """In place of the script's lines. What it draws by itself must move on, or the batch would only come later."""
+        step = self._cursor.step + 1
+        own = 0 if self._seeds.reseeds else int(torch.randint(1 << 62, (), device="cpu"))  # from the script's seed
+        randomness.seed_all(self._seeds.skipped(step, self._rank) ^ own)
+        members = list(self._tracked.members.values())
+        within = [part for member in members if isinstance(member, Attributes) for part in member.parts().values()]
+        within += [member.generator for member in members if isinstance(member, FoundGenerator)]
+        for member in {id(x): x for x in (*members, *within)}.values():
+            if isinstance(member, Cycle):
+                next(member)
+            elif isinstance(member, randomness.GENERATORS):
+                randomness.divert(member, step)
+        self._recorder.rows.add({skips.LOGGED: 1})
 
     def after_probed_step(self) -> None:
         self._tracked.watch_gradients()
         self._source.look_for_changes()
+        self._carried.look(self._is_saved)
+
+    def _is_saved(self, value: Any) -> bool:
+        members = self._tracked.members.values()
+        return any(value is x or (isinstance(x, Attributes) and value is x.value) for x in members) or any(
+            value is x for x in containers_in(self._replay_log.state).values()
+        )
 
     def between_iterations(self, loop: Loop, upcoming: Callable[[], Any] | None = None) -> bool:
         """Synchronize the ranks, save if that is due, and say whether the loop goes on. `upcoming` reads its batch."""
@@ -190,8 +228,10 @@ class Transitions:
             self._checkpointer.hold(at_open, feed_state, in_step=in_step)
         if outermost:
             self._tracked.note_stage_end()
+        if self._own_draws is not None:
+            self._own_draws.after_loop()
         self._closing = False
-        randomness.seed_all(self._seeds.after_loop(loop.path))
+        self._seeds.apply(self._seeds.after_loop(loop.path))
         for observer in self._observers if outermost else ():
             observer.after_stage(loop.path[0], skipped)
 

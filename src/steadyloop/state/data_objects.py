@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.encoding import copy_value, tensor_bytes
 from steadyloop.checkpoint.inner import is_foreign, is_stepped
 from steadyloop.checkpoint.objects import load_state, state_of
 from steadyloop.data.reach import Reach, attributes_of, has_state
 from steadyloop.data.sampler_state import Stateful
 from steadyloop.data.samplers import layers_of
-from steadyloop.data.settings import LoaderSettings, reading_parts
+from steadyloop.data.settings import LoaderSettings
 from steadyloop.randomness import GENERATORS
 from steadyloop.state.saved_state import SavedState, containers_in
 
@@ -63,11 +64,15 @@ def read_by(reach: Reach, tracked: Mapping[str, Any]) -> dict[str, Any]:
         name: value
         for name, value in tracked.items()
         if (
-            id(getattr(value, "owner", value) if name.startswith(PREFIX) else value) in identities
+            id(getattr(value, "owner", value) if name.startswith(PREFIX) else _meant(value)) in identities
             or _memory(value) in memory
         )
         and not isinstance(value, GENERATORS)
     }
+
+
+def _meant(value: Any) -> Any:
+    return value.value if isinstance(value, Attributes) else value
 
 
 def _memory(value: Any) -> int:
@@ -98,7 +103,9 @@ class _RunState:
         SavedState.from_stored(state).restore(self._state)
 
 
-def sampler_sources(loader: LoaderSettings, tracked: Mapping[str, Any], state: dict[Any, Any]) -> dict[str, Any]:
+def sampler_sources(
+    loader: LoaderSettings | DataLoader[Any], tracked: Mapping[str, Any], state: dict[Any, Any]
+) -> dict[str, Any]:
     """The tracked state that a loader's sampler has or reads, in the form that `Feed` takes. Each pass copies it."""
     layers = list(layers_of(loader.sampler if loader.batch_sampler is None else loader.batch_sampler))
     if not layers:
@@ -119,11 +126,12 @@ def sampler_sources(loader: LoaderSettings, tracked: Mapping[str, Any], state: d
     return sources
 
 
-def readers_of(loader: LoaderSettings, tracked: Mapping[str, Any]) -> list[Any]:
-    """The tracked objects that make up a loader's dataset and collator, if this process reads through them."""
-    owners = [] if loader.num_workers else reading_parts(loader)
+def readers_among(owners: list[Any], tracked: Mapping[str, Any], whole: bool = True) -> list[Any]:
+    """The tracked objects among those that this process reads through, and if `whole` the data objects within them."""
     found = read_by(Reach(owners), tracked).values()
-    return [_Tracked(x) for x in found if type(x) is Stateful or any(x is owner for owner in owners)]
+    return [
+        _Tracked(x) for x in found if (whole and type(x) is Stateful) or any(_meant(x) is owner for owner in owners)
+    ]
 
 
 def _is_worth_copying(value: Any) -> bool:

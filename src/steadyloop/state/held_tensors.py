@@ -51,11 +51,11 @@ class HeldTensors:
     def begin_stage(self) -> None:
         now = {key: slot.tensor for key, slot in self._slots().items()}
         self._replacements = {key: found for key, found in self._replacements.items() if found() is now.get(key)}
-        self._at_open = {key: _reference(x) for key, x in now.items() if key not in self._replacements}
+        self._at_open = {key: _reference(key, x) for key, x in now.items() if key not in self._replacements}
 
     def end_stage(self) -> None:
         self._replacements = {
-            key: _reference(slot.tensor)
+            key: _reference(key, slot.tensor)
             for key, slot in self._slots().items()
             if key in self._replacements or (key in self._at_open and self._at_open[key]() is not slot.tensor)
         }
@@ -80,9 +80,12 @@ class HeldTensors:
                 put(tensor)
 
 
-def _reference(tensor: torch.Tensor) -> Callable[[], Any]:
-    """Weak, so as to keep no memory alive. But a replay takes a rate out of its slot before it is restored."""
-    return weakref.ref(tensor) if tensor.numel() > 1 else lambda: tensor
+def _reference(key: str, tensor: torch.Tensor) -> Callable[[], Any]:
+    """Weak, so as to keep no memory alive. But a replay takes a rate out of its slot before it is restored.
+
+    A gradient that was kept alive would pass for one that the script reads.
+    """
+    return weakref.ref(tensor) if tensor.numel() > 1 or "@" not in key else lambda: tensor
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:

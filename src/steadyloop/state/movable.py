@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.inner import is_foreign, is_stepped
 from steadyloop.checkpoint.modules import NORM_STATISTICS, module_of
 from steadyloop.checkpoint.objects import all_members, members_of
@@ -42,7 +43,7 @@ def is_trained(value: Any) -> bool:
 
 def is_dropped(value: Any, saved: SavedCheckpoint, name: str) -> bool:
     """Whether the ranks' states of an object of the script's own differ. They may be mere counts, so it is allowed."""
-    is_plain = isinstance(value, np.ndarray) or type(value) is torch.Tensor
+    is_plain = isinstance(value, (np.ndarray, Attributes)) or type(value) is torch.Tensor
     is_scripts = is_plain or (is_foreign(value) and not isinstance(value, GENERATORS))
     return is_scripts and not is_trained(value) and len(set(map(saved.files.digest, saved.ranks_of(name)))) > 1
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
+from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.blocks import is_finite
 from steadyloop.checkpoint.encoding import check_storable, copy_value
 from steadyloop.checkpoint.inner import WITHIN, inner_objects, is_stepped, is_within
@@ -24,7 +25,7 @@ from steadyloop.checkpoint.objects import (
     state_of,
 )
 from steadyloop.checkpoint.optimizers import parameters_of
-from steadyloop.checkpoint.shards import local, to_pieces
+from steadyloop.checkpoint.shards import local, tensor_places, tensors_by_path, to_pieces
 from steadyloop.data.cycle import Cycle
 from steadyloop.data.sampler_state import Stateful
 from steadyloop.distributed.buckets import BucketOrders
@@ -90,12 +91,15 @@ class Registry:
         self._epochs: dict[str, tuple[int, int] | None] = {}
         self.generators: dict[str, int] = {}  # a fingerprint of each one's state when it was tracked
         self._not_finite: dict[str, set[str]] = {}  # weights that were so from the start, such as masks
+        self._inner_weights: dict[str, list[str]] = {}  # of each `attributes` view, in the latest `states`
 
     def track(self, name: str, value: Any, epoch: tuple[int, int] | None = None) -> None:
         """`epoch` is the stage and the epoch within which the script does this, if any."""
         if not name or "@" in name:
             raise UsageError(f"Cannot track an object as {name!r}. Choose a name that is not empty and has no '@'.")
         check_stateful(name, value)
+        if isinstance(value, Attributes) and self.objects.get(name) is not value:
+            value.note_set_up(name, self._named())
         state = to_pieces(state_of(value))
         if module_of(value) is not None:
             state = {key: item for key, item in state.items() if not is_lazy(item)}
@@ -128,7 +132,10 @@ class Registry:
 
     def find_inner(self, name: str, *, is_late: bool = False) -> None:
         """Track what an object holds now. If that `is_late`, training has built or replaced it."""
-        found = dict(x for item in members_of(name, self.objects[name]).items() for x in inner_objects(*item))
+        if isinstance(value := self.objects[name], Attributes):
+            found = value.inner(name)
+        else:
+            found = dict(x for item in members_of(name, value).items() for x in inner_objects(*item))
         for label in [label for label, holder in self.holders.items() if holder == name]:
             if label in self.holders and found.get(label) is not self.objects[label]:
                 self._drop(label)
@@ -140,6 +147,11 @@ class Registry:
                     if is_late:
                         self.settings.ignore(label)
                         self.at_first[label] = {}
+
+    def _named(self) -> dict[str, Any]:
+        """The members that the script itself has tracked, with a module in place of a view of it."""
+        named = ((label, x) for label, x in self.members.items() if label not in self.holders)
+        return {label: x if (module := module_of(x)) is None else module for label, x in named}
 
     def _find_all_inner(self, *, is_late: bool) -> None:
         for name in list(self.objects):
@@ -196,6 +208,9 @@ class Registry:
         return {name + _METRICS: states for name, x in self.modules().items() if (states := metric_states(x))}
 
     def note_stage_start(self, stage: int) -> None:
+        for name, value in self.objects.items():
+            if isinstance(value, Attributes):
+                value.note_set_up(name, self._named())
         self._find_all_inner(is_late=False)
         self.note_set_up()
         self.buckets.catch_up(stage)
@@ -206,13 +221,24 @@ class Registry:
         self.held.end_stage()
 
     def states(self) -> dict[str, Any]:
-        """What a checkpoint holds of each object. An optimizer that is in its holder's state is not saved again."""
+        """What a checkpoint holds of each object. One that is in its holder's state is not saved again."""
         self._find_all_inner(is_late=True)
-        states = states_to_save(self.objects)
+        states, within = states_to_save(self.objects), {}
         for name, holder in self.holders.items():
-            if isinstance(self.objects[name], Optimizer) and is_within(states[name], states[holder]):
-                states[name] = WITHIN
-        return states
+            is_own = isinstance(self.objects[name], Optimizer) and is_within(states[name], states[holder])
+            if is_own or isinstance(self.objects[holder], Attributes):
+                within[name] = WITHIN
+        views = [name for name, x in self.objects.items() if isinstance(x, Attributes)]
+        self._inner_weights = {name: self._weights_within(name, states[name]) for name in views}
+        return states | within
+
+    def _weights_within(self, holder: str, state: Any) -> list[str]:
+        """The names of the blocks that hold the weights of its inner modules."""
+        inner = [name for name in self.holders if self.holders[name] == holder]
+        weights = (x for n in inner for key, x in _weights(self.objects[n]).items() if key not in self._not_finite[n])
+        places = tensor_places(list(weights))
+        tensors = tensors_by_path(state) if places else {}
+        return [".".join(map(str, path)) for path, x in tensors.items() if tensor_places(x) & places]
 
     def watch_gradients(self) -> None:
         """Between two steps: see whether the next one reads what the last one has spent."""
@@ -236,7 +262,7 @@ class Registry:
         return {
             name: [key for key in _weights(value) if key not in self._not_finite[name]]
             for name, value in self.objects.items()
-        }
+        } | self._inner_weights
 
     def small_states(self) -> dict[str, Any]:
         """Copies of what the lines of an epoch commonly read, and what is cheap to keep for each of its segments."""

@@ -34,7 +34,7 @@ def rerun_schedules(
         # One name for each, since a scheduler may be tracked both alone and in a bundle.
         names = {id(value): name for name, value in schedulers.items() if value.optimizer is optimizer}
         own = {name: schedulers[name] for name in names.values()}
-        touched = any(name in own or objects[name] is optimizer for name in changed)
+        touched = any(name in own or objects.get(name) is optimizer for name in changed)
         # A change to what a LambdaLR's function closes over shows in no state.
         touched = touched or any(_has_lambda(value.state_dict()) for value in own.values())
         # A plateau schedule depends on past metrics, so it keeps its rescaled rate.

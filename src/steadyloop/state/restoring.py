@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.encoding import copy_value
 from steadyloop.checkpoint.inner import WITHIN, is_stepped
 from steadyloop.checkpoint.modules import module_of
@@ -45,6 +46,7 @@ class Restore:
         self._tracked, self._saved, self._extras, self._group = tracked, saved, extras, group
         self._is_same_count = group.world_size == saved.meta["world_size"]
         self._merge = tracked.settings.merge(extras, changed)
+        self._left: dict[int, Any] = {}  # the states that a holder has left to its inner objects, by their ids
 
     def run(self) -> Changes:
         """Load each saved state, and return the settings that the script now gives differently."""
@@ -126,7 +128,11 @@ class Restore:
         rank = self._group.rank if self._is_same_count or not is_trained(value) else 0
         state = saved.read(name, rank, layout_of(value), devices=not moves, whole=not self._is_same_count)
         if name in tracked.holders and isinstance(state, str) and state == WITHIN:
-            state = state_of(value)  # Its holder has loaded it. New settings are still to be applied.
+            holder = tracked.objects[tracked.holders[name]]
+            if isinstance(holder, Optimizer) and holder.param_groups is value.param_groups:
+                return  # It has the new settings too, and a rate would be scaled twice.
+            # Its holder has loaded it, or has left it. New settings are still to be applied.
+            state = self._left[id(value)] if id(value) in self._left else state_of(value)
         for label, part in member_states(name, value, state).items():
             self._load_member(label, tracked.members[label], self._merge.state(label, part))
 
@@ -136,6 +142,11 @@ class Restore:
             restore_shapes(module, found.get("grown", {}), self._tracked.at_first[label], state)
             load_state(member, state)
             restore_buffers(module, found["buffers"])
+            return
+        if isinstance(member, Attributes):  # What has a name of its own is loaded under that, and only once.
+            objects = self._tracked.objects
+            named = {id(objects[name]) for name in self._saved.meta["objects"] if name in objects}
+            self._left |= member.load_except(state, named)
             return
         load_state(member, state)
         if is_stepped(member):

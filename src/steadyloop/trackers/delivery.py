@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
-import json
 import sys
 import threading
 import time
@@ -17,7 +15,7 @@ from typing import Any, Literal
 
 from steadyloop.errors import FolderError
 from steadyloop.folder.history import read_history
-from steadyloop.folder.record import read_record
+from steadyloop.folder.record import identity_of, read_record
 from steadyloop.private_random import NETWORK_CLIENTS, keep_off_the_global_generator
 from steadyloop.trackers.protocol import DisconnectedError, Row, RunInfo, Tracker, explain
 from steadyloop.trackers.sent import SentCount
@@ -37,7 +35,7 @@ _CLIENTS = ("tensorboard", "wandb", "mlflow", "databricks", "opentelemetry", "sq
 def read_to_end(folder: Path) -> tuple[dict[str, Any], int, int]:
     """What `Delivery.start` needs for a run that is over: its record, its last step and its number of rows."""
     record = read_record(folder)
-    record.setdefault("id", hashlib.sha256(json.dumps(record["starts"][:1]).encode()).hexdigest()[:32])
+    record["id"] = identity_of(record)
     rows = step = 0
     for row in read_history(folder):
         rows, step = rows + 1, row["step"]

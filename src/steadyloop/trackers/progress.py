@@ -82,14 +82,14 @@ class ProgressMeter:
         self._hidden.update(names)
 
     def read(self, *, whole_loop: bool = False) -> ProgressStats:
-        """Give the rates of the last seconds, or those of the whole loop."""
+        """Give recent rates and smoothed values, or the rates of the whole loop and its last values."""
         start, end = self._first if whole_loop else self._updates[0], self._updates[-1]
         seconds = end.time - start.time
         moved = seconds > 0 and end.step > start.step
         samples = end.samples - start.samples
         return ProgressStats(
             progress=self._progress,
-            values=self._smoothed(),
+            values=self._values(smooth=not whole_loop),
             elapsed=end.time - self._first.time,
             remaining=self._remaining(),
             samples_per_second=samples / seconds if moved and samples > 0 else None,
@@ -106,13 +106,13 @@ class ProgressMeter:
             return None
         return max(0.0, 1 - last.fraction) * (last.time - start.time) / (last.fraction - start.fraction)
 
-    def _smoothed(self) -> dict[str, float]:
+    def _values(self, *, smooth: bool) -> dict[str, float]:
         values = {}
         for name, latest in self._latest.items():
             if name not in self._hidden and isinstance(latest, int | float):
                 recent = [value for row in self._rows if isinstance(value := row.get(name), int | float)]
                 # What is logged now and then, such as a validation score, is shown as it was.
-                values[name] = sum(recent) / len(recent) if 2 * len(recent) > len(self._rows) else latest
+                values[name] = sum(recent) / len(recent) if smooth and 2 * len(recent) > len(self._rows) else latest
         return values
 
 

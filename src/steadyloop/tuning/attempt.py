@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,7 +18,9 @@ from steadyloop.distributed.job import Job, describe
 from steadyloop.distributed.signals import exception_for
 from steadyloop.errors import SteadyloopError, UsageError
 from steadyloop.folder.history import read_history
+from steadyloop.folder.log_file import log_path
 from steadyloop.folder.record import read_record
+from steadyloop.run.started import abandon_started
 from steadyloop.trackers.console import Console
 from steadyloop.tuning.board import Board
 from steadyloop.tuning.summary import Trial
@@ -89,7 +92,10 @@ class Attempt(Observer):
         failure = None
         try:
             with observing(self._trial.folder, self):
-                train(params, self._trial.folder)
+                try:
+                    train(params, self._trial.folder)
+                finally:
+                    abandon_started(self._trial.folder, sys.exc_info()[1])
         except Pruned:
             pass
         except _NOT_THE_TRIALS as error:
@@ -137,7 +143,7 @@ class Attempt(Observer):
             )
         status, (name, maximize) = read_record(folder)["status"], self._watched
         if status == "failed":
-            return "failed", None, f"Its Run failed, and train caught the error. See {folder / 'log.txt'}."
+            return "failed", None, f"Its Run failed, and train caught the error. See {log_path(folder)}."
         if status != "finished" and not self._pruned:  # train has caught the signal's exception.
             raise exception_for(signal.SIGINT)
         values = list(self._values.values())
@@ -145,7 +151,7 @@ class Attempt(Observer):
             values += [row[name] for row in read_history(folder) if name in row]
         if not values:
             self.raised = True
-            return "failed", None, f"Its Run watches {name!r}, but never logged that. See {folder / 'log.txt'}."
+            return "failed", None, f"Its Run watches {name!r}, but never logged that. See {log_path(folder)}."
         if not (finite := [value for value in values if math.isfinite(value)]):
             return "failed", None, f"{name!r} was NaN or infinite each time."
         return "pruned" if self._pruned else "finished", float(max(finite) if maximize else min(finite)), None

@@ -163,7 +163,7 @@ def _joined(console: Console) -> Iterator[Job]:
 @contextlib.contextmanager
 def _stoppable(job: Job, board: Board, console: Console) -> Iterator[None]:
     """Leave the trial to the next worker on a signal or an error of ours. An open Run has handlers of its own."""
-    signals = Signals(defer=lambda: False)
+    signals = Signals(defer=lambda _: False)
     signals.install()
     try:
         yield

@@ -6,6 +6,7 @@ import base64
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadyloop.errors import FolderError
-from steadyloop.folder.history import NAME, read_history
+from steadyloop.folder.attached import read_attached
+from steadyloop.folder.history import NAME, POSITION, read_history
 
 MAX_NAMES = 2000  # logged names of one run that a page shows
+ATTACHED = " (attached)"  # after a name, which keeps its curve apart from a logged one's
 MIN_BUCKETS, MAX_BUCKETS = 16, 5000
 # A bucket costs seven numbers and a point two, so shorter curves are cheaper whole.
 _POINTS_A_BUCKET = 3
@@ -31,12 +34,31 @@ class Columns:
         self.numbers: dict[str, array[float]] = {}  # step, value, step, value, ...
         self.media: dict[str, Logged] = defaultdict(list)
         self.notes: list[str] = []
+        self.attached: list[str] = []  # those of the numbers' names that are not from the history
+        self.last_time: Any = None  # of the last row
         try:
             self._read(folder)
         except FolderError as error:
             self.notes.append(f"The curves end early. {error}")
         except (TypeError, OverflowError):
             self.notes.append(f"The curves end early. {NAME} has a step or a value that no float can hold.")
+        try:
+            self._read_attached(folder)
+        except FolderError as error:
+            self.notes.append(str(error))
+
+    def _read_attached(self, folder: Path) -> None:
+        by_name: dict[str, dict[int, float]] = defaultdict(dict)
+        for row in read_attached(folder):
+            for name in (name for name in row if name not in POSITION):
+                by_name[name][row["step"]] = row[name]
+        if len(by_name) > MAX_NAMES:
+            self.notes.append(f"Only the first {MAX_NAMES:,} attached names are shown.")
+        for name, values in list(by_name.items())[:MAX_NAMES]:
+            while (name := name + ATTACHED) in self.numbers:
+                pass
+            self.attached.append(name)
+            self.numbers[name] = array("d", [number for point in values.items() for number in point])
 
     def _read(self, folder: Path) -> None:
         numbers, media, full = self.numbers, self.media, False
@@ -45,7 +67,7 @@ class Columns:
             if not math.isfinite(step):
                 raise OverflowError
             row.pop("epoch", None)
-            row.pop("time", None)
+            self.last_time = row.pop("time", None)
             for name, value in row.items():
                 if name not in numbers and name not in media and len(numbers) + len(media) >= MAX_NAMES:
                     if not full:
@@ -58,15 +80,30 @@ class Columns:
                 else:
                     numbers[name] = array("d", [step, value])
 
+    def points(self, name: str) -> tuple[Numbers, Numbers]:
+        steps, values = np.frombuffer(self.numbers[name]).reshape(-1, 2).T
+        return steps, values
+
     def curves(self, buckets: int) -> dict[str, dict[str, Any]]:
-        """All curves in about this many buckets. What a short curve does not need goes to the longer ones."""
-        curves = {}
-        for done, name in enumerate(sorted(self.numbers, key=lambda name: len(self.numbers[name]))):
-            steps, values = np.frombuffer(self.numbers[name]).reshape(-1, 2).T
-            share = min(max(buckets // (len(self.numbers) - done), MIN_BUCKETS), MAX_BUCKETS)
-            buckets -= min(share, len(steps) // _POINTS_A_BUCKET)
-            curves[name] = {"count": len(steps)} | {key: _pack(x) for key, x in thin(steps, values, share).items()}
-        return {name: curves[name] for name in self.numbers}
+        return pack_curves({name: self.points(name) for name in self.numbers}, buckets, {})
+
+
+def pack_curves(
+    points: Mapping[str, tuple[Numbers, Numbers]], buckets: int, deviations: Mapping[str, Numbers]
+) -> dict[str, dict[str, Any]]:
+    """All curves in about this many buckets. What a short curve does not need goes to the longer ones."""
+    curves: dict[str, dict[str, Any]] = {}
+    for done, name in enumerate(sorted(points, key=lambda name: len(points[name][0]))):
+        steps, values = points[name]
+        share = min(max(buckets // (len(points) - done), MIN_BUCKETS), MAX_BUCKETS)
+        buckets -= min(share, len(steps) // _POINTS_A_BUCKET)
+        kept = thin(steps, values, share)
+        if name in deviations:
+            kept["deviation"] = deviations[name][np.searchsorted(steps, kept["x"])]
+        curves[name] = {"count": len(steps)} | {key: _pack(x) for key, x in kept.items()}
+        if len(broken := steps[~np.isfinite(values)]):
+            curves[name]["broken"] = {"count": len(broken), "first": broken[0], "last": broken[-1]}
+    return {name: curves[name] for name in points}
 
 
 def thin(steps: Numbers, values: Numbers, buckets: int) -> dict[str, Numbers]:

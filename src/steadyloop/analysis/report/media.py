@@ -27,7 +27,8 @@ class MediaSeries:
     def __init__(self, folder: Path, logged: Logged) -> None:
         self.folder = folder
         self.waiting = [logged[index] for index in islice(_spread(len(logged)), MAX_FRAMES)]  # the most wanted first
-        self.shown: dict[str, Any] = {"count": len(logged), "unreadable": 0, "frames": []}  # what the page gets
+        # What the page gets. Those of the chosen that are neither frames nor unreadable were too large for it.
+        self.shown: dict[str, Any] = {"count": len(logged), "chosen": len(self.waiting), "unreadable": 0, "frames": []}
 
 
 def fill(all_series: Sequence[MediaSeries], room: int) -> None:

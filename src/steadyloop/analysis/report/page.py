@@ -11,6 +11,8 @@ from typing import Any
 
 from steadyloop.errors import import_extra
 
+_SCRIPTS = ("text.js", "series.js", "charts.js", "curves.js", "tables.js", "time.js", "media.js", "report.js")
+
 
 def encode(data: Any) -> str:
     """JSON in ASCII, with no character that could end a script element."""
@@ -24,7 +26,7 @@ class Page:
         import_extra("plotly", "report")
         library = import_extra("plotly.offline", "report").get_plotlyjs()
         # A browser hashes a script after it has made its line ends uniform.
-        scripts = [library.replace("\r\n", "\n"), _own("charts.js"), _own("report.js")]
+        scripts = [library.replace("\r\n", "\n"), *map(_own, _SCRIPTS)]
         hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
         self._parts = {
             "allowed": " ".join(f"'sha256-{digest}'" for digest in hashes),

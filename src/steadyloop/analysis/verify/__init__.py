@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import shutil
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from steadyloop.analysis.differences import tensor_differences
+from steadyloop.analysis.relaunch import words_of
 from steadyloop.analysis.verify import causes, coverage
 from steadyloop.analysis.verify.causes import Untracked
 from steadyloop.analysis.verify.files import compare_files
@@ -102,16 +102,9 @@ def verify(
     >>> verdict = verify(["python", "train.py"], steps=30)  # doctest: +SKIP
     >>> assert verdict, verdict  # doctest: +SKIP
     """
-    try:
-        words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"Cannot read the command {command!r} ({error}). Pass a list of strings.") from None
-    if not words:
-        raise UsageError("verify needs a command, as in: steadyloop verify -- python train.py")
+    words = words_of(command)
     if not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, but is {timeout!r}.")
-    if os.name != "posix":
-        raise UsageError("verify needs SIGKILL and process groups. Run it on Linux, macOS or WSL.")
     steps = whole_number("steps", steps, 2)
     if from_run is not None and not isinstance(from_run, (str, os.PathLike)):
         raise UsageError(f"from_run is {from_run!r}. Pass the folder of a run, such as 'runs/first'.")

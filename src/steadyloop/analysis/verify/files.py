@@ -14,6 +14,7 @@ from steadyloop.analysis.differences import tensor_differences
 
 _OURS = re.compile(
     r"run\.json|(metrics|fingerprints|repeated)\.jsonl|log\.txt|code(-\d+)?\.patch|media|trackers|checkpoints|\..*"
+    r"|attached|metrics\.digest\.json"
 )
 _LOG = re.compile(r"(?<![a-z])logs?(?![a-z])|\.(out|err)$|tfevents", re.IGNORECASE)
 _WHOLE = ""  # in place of a key, for a file that is compared as bytes

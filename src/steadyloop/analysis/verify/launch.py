@@ -1,4 +1,4 @@
-"""Start a script once under verify's orders, follow its events, and end every process that it began."""
+"""Start a script once under orders from verify or a replay, follow its events, and end every process that it began."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import psutil
 
+from steadyloop.errors import UsageError
 from steadyloop.folder import redirect
 
 Event = dict[str, Any]
@@ -24,25 +25,43 @@ _POLL_SECONDS, _RESCAN_SECONDS, _DYING_SECONDS = 0.02, 0.5, 10.0
 
 @dataclass
 class Start:
-    """One start of the script. It ended by itself ("exit"), hung, or stood still for a kill or at the limit."""
+    """One start of the script. It ended by itself ("exit"), "hung", or was ended for the reason that it halted with."""
 
-    ending: Literal["exit", "hung", "kill", "limit"] = "exit"
+    ending: str = "exit"
     code: int | None = None
     events: list[Event] = field(default_factory=list)
     output: str = ""  # the last of it
 
 
-def spawn(command: Sequence[str], env: Mapping[str, str], output: Path) -> subprocess.Popen[bytes]:
+def spawn(
+    command: Sequence[str], env: Mapping[str, str], output: Path | None, cwd: Path | None = None
+) -> subprocess.Popen[bytes]:
+    """Without an `output`, it gets this process's terminal."""
+    if output is None:
+        return subprocess.Popen(command, env=env, cwd=cwd, start_new_session=True)
     with output.open("ab") as file:
-        return subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
-        )
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(command, env=env, cwd=cwd, start_new_session=True, **streams)
 
 
 def start_once(
-    command: Sequence[str], root: Path, orders: Event, env: Mapping[str, str], timeout: float, echo: TextIO | None
+    command: Sequence[str],
+    root: Path,
+    orders: Event,
+    env: Mapping[str, str],
+    timeout: float,
+    echo: TextIO | None,
+    *,
+    cwd: Path | None = None,
+    follow: Callable[[Event], str | None] = lambda event: None,
+    is_interactive: bool = False,
 ) -> Start:
-    """Run the command with its Runs under `root`. `timeout` counts from the last event."""
+    """Run the command with its Runs under `root`. `timeout` counts from the last event.
+
+    `follow` gets each event, and may return a reason to end the script.
+    """
+    if os.name != "posix":
+        raise UsageError("Launching a script needs SIGKILL and process groups. Run this on Linux, macOS or WSL.")
     root.mkdir(exist_ok=True)
     (root / redirect.ORDERS).write_text(json.dumps(orders))
     start, output_path = Start(), root / "output.txt"
@@ -51,7 +70,9 @@ def start_once(
         output_path.open("w+", encoding="utf-8", errors="replace") as output,
     ):
         try:
-            process = spawn(command, {**env, redirect.VARIABLE: str(root)}, output_path)
+            process = spawn(
+                command, {**env, redirect.VARIABLE: str(root)}, None if is_interactive else output_path, cwd
+            )
         except OSError as error:
             return Start(code=127, output=f"Cannot start {command[0]!r}: {error.strerror}.")
         tree, deadline = _ProcessTree(process.pid), time.monotonic() + timeout
@@ -63,8 +84,8 @@ def start_once(
                 for event in _whole_lines(events):
                     start.events.append(event)
                     deadline = time.monotonic() + timeout
-                    if event["event"] == "halt":
-                        start.ending = event["why"]
+                    if why := event["why"] if event["event"] == "halt" else follow(event):
+                        start.ending = why
                 if start.code is None and time.monotonic() > deadline:
                     start.ending = "hung"
                 _relay(output, start, echo)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 from pathlib import Path
 
 from steadyloop.errors import DamagedCheckpointError, SteadyloopError, UsageError
 from steadyloop.folder import checkpoints, lock
+from steadyloop.folder.branching import copy_tree
 from steadyloop.folder.checkpoints import CheckpointDirectory, SavedCheckpoint
 from steadyloop.folder.record import read_record
 
@@ -39,32 +39,18 @@ def _copy_run(source: Path, target: Path, inside_loop: bool) -> int | None:
     if chosen is None:
         return None
     shutil.rmtree(target, ignore_errors=True)
+    (target / checkpoints.NAME).mkdir(parents=True)
     for saved in every:
         is_needed = saved.names or saved.best or saved.ends_stage is not None
         if saved.serial == chosen.serial or (saved.serial < chosen.serial and is_needed):
-            _copy(saved.path, target / checkpoints.NAME / saved.path.name, source)
+            copy_tree(saved.path, target / checkpoints.NAME / saved.path.name, source)
     SavedCheckpoint.open(target / checkpoints.NAME / chosen.path.name).files.verify()
     # After the checkpoint, which counts on the rows before it.
     for path in source.iterdir():
         if path.name not in (checkpoints.NAME, lock.NAME, "trackers") and not path.name.endswith(".tmp"):
-            _copy(path, target / path.name, source)
+            copy_tree(path, target / path.name, source)
     return chosen.step
 
 
 def _is_inside_loop(saved: SavedCheckpoint) -> bool:
     return saved.resumable and saved.meta["place"]["after"] not in ("loop", "script")
-
-
-def _copy(path: Path, target: Path, run: Path) -> None:
-    """The copy is writable, and no link in it leads back into the run."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_symlink() and (real := path.resolve()).is_relative_to(run):
-        target.symlink_to(os.path.relpath(real, path.parent))
-    elif path.is_symlink() and path.is_dir():  # such as a dataset
-        target.symlink_to(path.resolve())
-    elif path.is_dir():
-        target.mkdir()
-        for child in path.iterdir():
-            _copy(child, target / child.name, run)
-    elif path.is_file():
-        shutil.copyfile(path, target)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 from steadyloop.errors import SteadyloopError, UsageError
 from steadyloop.folder import record
-from steadyloop.folder.mirror.download import Downloader, move_into_place
-from steadyloop.folder.mirror.index import Index
+from steadyloop.folder.mirror.download import Downloader
+from steadyloop.folder.mirror.index import Index, current_copy
 from steadyloop.folder.mirror.remote import Remote
-from steadyloop.folder.mirror.upload import PINS, HeldBackError, RotatedError, Uploader
-from steadyloop.folder.writing import RESTORING, writing_to
+from steadyloop.folder.mirror.upload import PINS, HeldBackError, RotatedError, Uploader, parents_mirror
+from steadyloop.folder.writing import RESTORING, move_into_place, writing_to
 
 PATIENCE = 60.0  # seconds without progress, after which a start or an exit goes on without the mirror
 FIRST_DELAY, LONGEST_DELAY = 0.5, 15.0
@@ -44,6 +45,29 @@ class Mirror:
         self._trouble: str | None = None  # why the mirror is not up to date
         self._told: set[str] = set()
 
+    @property
+    def label(self) -> str:
+        """The URL without its credentials, or the absolute path."""
+        return str(self._remote.local_path or self._remote.label)
+
+    def holder(self) -> str | None:
+        """The id of the run that the mirror holds. None also if that cannot be found out in time."""
+        remote, found = Remote(self._url), []
+
+        def work() -> None:
+            with contextlib.suppress(Exception):
+                found.append(Index.parse(current_copy(remote)[1], "").record.get("id"))
+
+        thread = threading.Thread(target=work, name="steadyloop-restore", daemon=True)
+        thread.start()
+        thread.join(PATIENCE)
+        remote.abandoned = True
+        return found[0] if found else None
+
+    def refuse_if_held_by(self, parents: Collection[str]) -> None:
+        if parents and self.holder() in parents:
+            raise UsageError(parents_mirror(self._remote.label))
+
     def restore(self) -> bool:
         """Fill a folder that has no record from the mirror, and say whether that gave it a run.
 
@@ -67,6 +91,7 @@ class Mirror:
                     shutil.rmtree(staging, ignore_errors=True)
         with writing_to(self._folder):
             move_into_place(staging)
+            staging.rmdir()
         self._say(f"Restored {self._folder} from the mirror {self._remote.label}.", "info")
         return True
 

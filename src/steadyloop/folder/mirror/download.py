@@ -11,7 +11,7 @@ from pathlib import Path
 from steadyloop.atomic import sync_directory
 from steadyloop.checkpoint import manifest
 from steadyloop.errors import DamagedCheckpointError
-from steadyloop.folder import checkpoints, history, record
+from steadyloop.folder import checkpoints, history
 from steadyloop.folder.mirror import index as layout
 from steadyloop.folder.mirror.index import Index, checksum
 from steadyloop.folder.mirror.remote import Remote
@@ -120,12 +120,3 @@ def _write(path: Path, pieces: Iterable[bytes]) -> str:
             os.fsync(file.fileno())
             sync_directory(path.parent)
     return digest.hexdigest()
-
-
-def move_into_place(staging: Path) -> None:
-    """The record goes last: until then, its presence in `staging` tells the next start to go on moving."""
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == record.NAME):
-        sync_directory(staging.parent)
-        path.rename(staging.parent / path.name)
-    sync_directory(staging.parent)
-    staging.rmdir()

@@ -12,19 +12,19 @@ from typing import Any
 
 from steadyloop.checkpoint.manifest import SHA256
 from steadyloop.errors import DamagedCheckpointError, FolderError
-from steadyloop.folder import checkpoints, history, record
+from steadyloop.folder import attached, checkpoints, history, log_file, record
 from steadyloop.folder.mirror.remote import Remote
-from steadyloop.folder.writing import LOG
 
 NAME = "index.json"
 FORMAT = 1
 MAX_BYTES = 2 * record.MAX_BYTES
 CHUNKS = "chunks"
 CHUNK_BYTES = 4 << 20
-GROWING = (history.NAME, LOG, checkpoints.FINGERPRINTS)  # kept in chunks, so that only their ends are sent again
+# These are kept in chunks, so that only their ends are sent again.
+GROWING = (history.NAME, log_file.NAME, log_file.OTHER_NAME, checkpoints.FINGERPRINTS)
 _COPY = re.compile(r"run-([0-9]{4,9})-[0-9a-f]{8}")
 _CHECKPOINT = re.compile(rf"{checkpoints.FOLDER_PATTERN}(/{checkpoints.ENDING})?")
-_PLAIN = re.compile(r"code(-[0-9]+)?\.patch|media(/(?!\.\.?(/|$))[^/\x00]+)+")
+_PLAIN = re.compile(rf"code(-[0-9]+)?\.patch|{attached.NAME}/{attached.FILE_PATTERN}|media(/(?!\.\.?(/|$))[^/\x00]+)+")
 
 
 @dataclass

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from steadyloop.checkpoint import manifest
 from steadyloop.config import snapshot as config
-from steadyloop.errors import DamagedCheckpointError
-from steadyloop.folder import checkpoints, record
+from steadyloop.errors import DamagedCheckpointError, FolderError
+from steadyloop.folder import attached, checkpoints, lineage, log_file, record
 from steadyloop.folder.mirror import index as layout
 from steadyloop.folder.mirror.index import Index, checksum
 from steadyloop.folder.mirror.remote import BLOCK, Remote
 
 PINS = ".mirroring-*.tmp"
 _TAIL_BYTES = 256
+_PLAIN_FILES = ("code*.patch", "media/**/*", f"{attached.NAME}/*.json")
 
 
 class HeldBackError(Exception):
@@ -26,6 +27,10 @@ class HeldBackError(Exception):
 
 class RotatedError(Exception):
     """The checkpoints changed while they were being listed."""
+
+
+def parents_mirror(label: str) -> str:
+    return f"The mirror {label} holds the run that this one is a fork or a copy of. Give the fork a mirror of its own."
 
 
 class Uploader:
@@ -51,7 +56,7 @@ class Uploader:
             needed = self._send_checkpoints(copy, index, present)
         finally:
             shutil.rmtree(self._pins, ignore_errors=True)
-        for name in layout.GROWING:
+        for name in [x for x in layout.GROWING if x != log_file.OTHER_NAME or (self._folder / x).exists()]:
             index.chunks[name] = list(self._send_chunks(copy, name, present))
             needed |= {f"{layout.CHUNKS}/{chunk}" for chunk in index.chunks[name]}
         self._send_plain_files(copy, present)
@@ -68,11 +73,19 @@ class Uploader:
 
     def _choose_copy(self, ours: Index, previous: str | None, text: bytes) -> str:
         label, new = self._remote.label, layout.next_copy(previous, ours)
-        if previous is None or self.supersede:
+        if previous is None:
             return new
         try:
             theirs = Index.parse(text, f"{label}/{previous}/{layout.NAME}")
         except DamagedCheckpointError:
+            return new
+        except FolderError:
+            if not self.supersede:
+                raise
+            return new
+        if theirs.record.get("id") in lineage.forked_from(ours.record):
+            raise HeldBackError(f"{parents_mirror(label)} So this run is not mirrored.")
+        if self.supersede or (theirs.record.get("id") in lineage.rewound_from(ours.record) and not self._has_written):
             return new
         same_run = ours.starts[: len(theirs.starts)] == theirs.starts
         if not same_run and self._has_written:
@@ -167,7 +180,7 @@ class Uploader:
                 yield digest
 
     def _send_plain_files(self, copy: str, present: dict[str, int]) -> None:
-        for path in (*self._folder.glob("code*.patch"), *self._folder.glob("media/**/*")):
+        for path in (path for pattern in _PLAIN_FILES for path in self._folder.glob(pattern)):
             name = path.relative_to(self._folder).as_posix()
             if layout.is_plain(name) and path.is_file() and not path.is_symlink():
                 status = path.stat()

@@ -1,0 +1,1 @@
+"""Follow runs as they train, and draw them for a terminal."""

@@ -1,0 +1,1 @@
+"""What `explain` measures inside the script. The probes only read, draw no random numbers, and join no collective."""
