@@ -18,16 +18,22 @@ from measure import interleaved, report
 
 import steadyloop as sl
 from steadyloop.cli import main
+from steadyloop.folder import digest, history
 
 ROUNDS = 3
 LINEAR = 12  # Ten times the work, with room for noise.
 
 
 def lengthened(template: Path, folder: Path, steps: int) -> Path:
+    """As a killed run leaves it, with nearly as many rows after its digest as there can be."""
     shutil.copytree(template, folder)
-    with (folder / "metrics.jsonl").open("w") as file:
-        for step in range(1, steps + 1):
-            file.write(f'{{"step":{step},"epoch":0,"time":{1.7e9 + step},"loss":{1 / step},"lr":0.001}}\n')
+    rows = [{"step": n, "epoch": 0, "time": 1.7e9 + n, "loss": 1 / n, "lr": 0.001} for n in range(1, steps + 1)]
+    file, summed = history.History(folder, history.START), digest.Digest("loss")
+    file.append(rows[:-750])
+    summed.add(rows[:-750])
+    digest.write_digest(folder, summed, file.mark())
+    file.append(rows[-750:])
+    file.close()
     return folder
 
 
