@@ -28,16 +28,23 @@ nav:
       - spot-instances.md
       - hangs.md
       - sweeps.md
+  - Go back to a step:
+      - loss-spike.md
+      - branch.md
+      - replay.md
   - Look at results:
       - commands.md
       - report.md
+      - A table for a paper: table.md
       - trackers.md
       - profiling.md
   - Start from working code:
       - examples.md
+      - reinforcement-learning.md
       - recipes.md
       - datasets.md
   - Move your project:
+      - Port a script: porting.md
       - From Lightning: from-lightning.md
       - From Accelerate: from-accelerate.md
       - From a utils.py: classic.md
