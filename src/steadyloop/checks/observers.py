@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     import torch
 
+    from steadyloop.data.pieces import Deal
     from steadyloop.distributed.group import Group
     from steadyloop.state.registry import Registry
 
@@ -56,6 +57,7 @@ class ObservedRun:
     tracked: Registry
     warn: Callable[[str], None]
     indices: Callable[[], list[Any] | None]  # of this rank's batch, within a step
+    deal: Callable[[], Deal | None]  # that batch's pieces, if it has any
 
 
 class Observer:

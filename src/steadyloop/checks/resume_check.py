@@ -14,9 +14,9 @@ from typing import Any
 from steadyloop.checkpoint.fingerprints import Fingerprint, Taken, stored_prints
 from steadyloop.checkpoint.frozen import frozen_fingerprint, frozen_weights_differ
 from steadyloop.checks.changing import ChangingObjects
-from steadyloop.checks.conditions import current_conditions, inexact_reasons
+from steadyloop.checks.conditions import PIECES, PROCESSES, current_conditions, inexact_reasons, shares_of, that_matter
 from steadyloop.checks.observers import Observer
-from steadyloop.checks.state_prints import FROZEN, StatePrints, read_all
+from steadyloop.checks.state_prints import FROZEN, LOOSE, NOTED, StatePrints, read_all
 from steadyloop.checks.verdict import BATCH, Circumstances, Comparison, Difference, Verdict, compare
 from steadyloop.errors import ResumeError
 from steadyloop.folder import history
@@ -28,7 +28,7 @@ from steadyloop.trackers.messages import Messages
 
 MAX_RANKS = 8  # The others' batches and states reach rank 0's weights through the gradients.
 STEPS_PAST_A_STOP = 2
-_OTHER_DRAWS = ("process count", "device", "torch", "numpy", "python", "cuDNN's dropout state")
+_OTHER_DRAWS = (PROCESSES, PIECES, "micro_batch", "device", "torch", "numpy", "python", "cuDNN's dropout state")
 
 
 class Resumed:
@@ -79,7 +79,7 @@ class ResumeCheck(Observer):
         self._evidence = Evidence(folder) if folder else None
         self._checkpoints = (0, 0)  # the steps of the last two
         self._wanted: list[int] = []  # the steps for which the earlier start has fingerprints
-        self._taken: list[tuple[int, str, dict[str, Taken]]] = []
+        self._taken: list[tuple[int, int, str, dict[str, Taken]]] = []
         self._comparison: Comparison | None = None
         self._is_open = False  # on all ranks, until the verdict
 
@@ -91,6 +91,8 @@ class ResumeCheck(Observer):
     def before_loop(self) -> None:
         if not self.run.position.replaying:
             self._changing.before_loop()
+            if self._evidence is not None and not self.run.position.in_loop:  # The set-up may have changed them.
+                self._evidence.amend(current_conditions(self._conditions, self.run.tracked))
 
     def at_checkpoint(self) -> dict[str, Fingerprint]:
         """What this rank stores in the checkpoint that is being taken."""
@@ -113,14 +115,19 @@ class ResumeCheck(Observer):
 
     def batch(self, batch: Any) -> None:
         """The next step's batch, before the script sees it."""
-        step, taken = self.run.position.step + 1, None
-        with contextlib.suppress(Exception):  # It may be any object at all.
-            taken = Taken("", batch, ordered=True)
-        if taken is not None and self.run.group.rank < MAX_RANKS:
+        step, deal = self.run.position.step + 1, self.run.deal()
+        # A piece is the same on any process count, so its number stands in place of the rank's.
+        parts = zip(deal.as_read.numbers, deal.as_read.batches, strict=True) if deal else [(self.run.group.rank, batch)]
+        for number, part in (x for x in parts if x[0] < MAX_RANKS):
+            taken = None
+            with contextlib.suppress(Exception):  # It may be any object at all.
+                taken = Taken("", part, ordered=True)
+            if taken is None:
+                continue
             if self._evidence is not None and taken.is_ready and not self._is_open:  # at once, to outlast a kill
-                self._evidence.append([Probe(step, 0, "batch", read_all({BATCH: taken}))], self._checkpoints[0])
+                self._evidence.append([Probe(step, number, "batch", read_all({BATCH: taken}))], self._checkpoints[0])
             else:
-                self._taken.append((step, "batch", {BATCH: taken}))
+                self._taken.append((step, number, "batch", {BATCH: taken}))
 
     def peek(self, upcoming: Callable[[], Any] | None) -> None:
         """A stop repeats no step, so its last act is to look at the batch that the next start will begin with."""
@@ -134,12 +141,12 @@ class ResumeCheck(Observer):
         self._plan(step)
         taken = self._prints.take(self.run.tracked.objects, self._state, self._changing.known(), whole=True)
         if self.run.group.rank < MAX_RANKS:
-            self._taken.append((step, "state", taken))
+            self._taken.append((step, self.run.group.rank, "state", taken))
 
     def drain(self) -> list[Probe]:
         """Read what was taken. It waits for a device, as the logged values do at this moment."""
-        taken, self._taken, rank = self._taken, [], self.run.group.rank
-        return [Probe(step, rank, what, read_all(parts)) for step, what, parts in taken]
+        taken, self._taken = self._taken, []
+        return [Probe(step, rank, what, read_all(parts)) for step, rank, what, parts in taken]
 
     def begin(self, resumed: Resumed | None, changed: bool, start: Mapping[str, Any], first_serial: int) -> None:
         """The state is restored, and the folder not yet changed. All ranks call it."""
@@ -167,7 +174,12 @@ class ResumeCheck(Observer):
                 differences.append(Difference(step, 0, FROZEN + name, detail, restored=True))
         present = self._changing.after_restore(resumed.prints)
         present |= now
-        for name in present.keys() & resumed.prints.keys() if resumed.meta["world_size"] == group.world_size else ():
+        is_comparable = resumed.meta["world_size"] == group.world_size
+        if not is_comparable and group.rank == 0:  # With pieces, what training depends on is the same on every rank.
+            conditions = current_conditions(self._conditions, self.run.tracked)
+            is_comparable = PROCESSES not in that_matter(resumed.meta["conditions"], conditions)[0]
+            present = {name: x for name, x in present.items() if not name.startswith((LOOSE, NOTED))}
+        for name in present.keys() & resumed.prints.keys() if is_comparable else ():
             if found := compare(name, resumed.prints[name], present[name]):
                 if found[0]:
                     differences.append(Difference(step, group.rank, name, found[1], restored=True))
@@ -186,7 +198,7 @@ class ResumeCheck(Observer):
         """On rank 0. Returns the steps to fingerprint, or None if there is nothing to check."""
         assert self._folder is not None and self._evidence is not None
         starts, step = self._folder.record["starts"] if self._folder.record else [], self.run.position.step
-        now = current_conditions(self._conditions, self.run.tracked.modules().values())
+        now = current_conditions(self._conditions, self.run.tracked)
         header = {"config": self._config ^ self.run.seed % (1 << 32), "conditions": now}
         self._earlier = earlier = self._evidence.read(step, self._mark)
         has_gap = not earlier.probes and any(row["step"] > step for row in history.rows_in(earlier.rows))
@@ -199,12 +211,12 @@ class ResumeCheck(Observer):
             return None
         was = resumed.meta["conditions"] if resumed else now
         was = earlier.header["conditions"] if earlier.probes and earlier.header else was
-        other = [key for key in was if was[key] != now.get(key)]
+        other = [key for key in {**that_matter(was, now)[0], PIECES: 0} if was.get(key) != now.get(key)]
         known = Circumstances(
             allowed=changed or bool(earlier.probes and earlier.header and earlier.header["config"] != header["config"]),
             rounding=inexact_reasons(was, now) + ["MPS kernels vary"] * now["device"].startswith("mps"),
             other_draws=any(key in _OTHER_DRAWS for key in other),
-            other_shares="process count" in other,
+            **shares_of(was, now),
             new_code=starts[-1].get("git") != start.get("git"),
             command=shlex.join(start["command"]),
         )
@@ -212,7 +224,9 @@ class ResumeCheck(Observer):
         for differences, loose in found:
             self._comparison.add_restored(differences, loose)
         self._from_the_top = resumed is None
-        self._kept = Earlier() if known.allowed or other else earlier  # Else this start's own are the next one's guide.
+        self._kept = (
+            Earlier() if known.allowed or other or known.other_shares else earlier
+        )  # Else this start's own are the next one's guide.
         self._evidence.begin(header, self._kept)
         if self._strict:
             self._evidence.set_aside(resumed.serial if resumed else 0)

@@ -42,6 +42,7 @@ class Circumstances:
     rounding: list[str] = field(default_factory=list)
     other_draws: bool = False  # Dropout and the like may then draw other numbers.
     other_shares: bool = False  # Each rank has another part of each batch, and of a sharded model.
+    same_pieces: bool = False  # The batches were compared piece by piece, and no process count may show in the state.
     new_code: bool = False
     command: str = ""
 
@@ -83,7 +84,8 @@ class Comparison:
     def add_probes(self, probes: Iterable[Probe]) -> None:
         for step, rank, what, prints in sorted(probes, key=lambda probe: probe[:1] + probe[2:3]):
             earlier = self._expected.pop((step, rank, what), None)
-            if earlier is None or (self._known.other_shares and (what == "batch" or rank)):
+            is_piece = what == "batch" and self._known.same_pieces
+            if earlier is None or (self._known.other_shares and (what == "batch" or rank) and not is_piece):
                 continue
             if what == "state" and (self._known.allowed or self._ended):
                 continue
@@ -93,7 +95,7 @@ class Comparison:
             self._batches += what == "batch" and any(x["sample"] or x["values"] for x in prints.values())
             self._same_until = max(self._same_until, step if what == "state" else 0)
             for name in [name for name in earlier if name in prints]:
-                self._add(step, rank, name, earlier[name], prints[name])
+                self._add(step, 0 if is_piece else rank, name, earlier[name], prints[name])
 
     def _add(self, step: int, rank: int, name: str, was: Fingerprint, now: Fingerprint) -> None:
         if (found := compare(name, was, now)) is None:
@@ -131,7 +133,7 @@ class Comparison:
             if len(repeated) < SURE_AFTER and now % 1:
                 repeated.add(now)
         elif step > self._last_state and len(repeated) == SURE_AFTER and name not in self._loose:
-            if not (self._differences or self._known.rounding):
+            if not (self._differences or self._known.rounding or self._known.other_shares):
                 self._differences.append(Difference(step, 0, LOGGED + name, f"it was {was!r} and is now {now!r}"))
         else:
             self._loose.setdefault(name, f"at step {step} it was {was!r} and is now {now!r}")
@@ -170,7 +172,7 @@ class Comparison:
             steps = f"step {last}" if last == self._step + 1 else f"steps {self._step + 1}-{last}"
             what = "the same state and batches" if names else "the same bits"
             return Verdict("confirmed", f"Resume confirmed: {steps} gave {what}.", notices)
-        if known.other_shares:
+        if known.other_shares and not known.same_pieces:
             return Verdict("unchecked")
         what = "the tracked tensors" if names else "the restored objects"
         what += " and the next batch are the same" if self._batches else " are the same. No batch was compared"
@@ -202,6 +204,11 @@ class Comparison:
             )
         if found.detail.startswith("lr."):
             return "what sets the learning rate, a scheduler or a counter, is neither tracked nor in run.state."
+        if self._known.other_shares and self._known.same_pieces:
+            return (
+                "something in the step depends on the process count, such as a draw or a statistic of the batch "
+                "outside the loss function, or a loss function that does not use the piece that it is given."
+            )
         if found.size is not None:
             return "an operation that is not deterministic, or a small change to something that is not tracked."
         return "something that the steps use is neither tracked nor in run.state, such as a counter or a generator."

@@ -17,13 +17,14 @@ from typing import Any
 import torch
 
 from steadyloop.checkpoint.fingerprints import Fingerprint
-from steadyloop.checks.conditions import inexact_reasons
+from steadyloop.checks.conditions import inexact_reasons, shares_of
 from steadyloop.checks.debugger import break_in_loop
 from steadyloop.checks.observers import ObservedRun, Observer, Request
 from steadyloop.checks.replay_verdict import ReplayComparison
 from steadyloop.checks.resume_check import Judge
 from steadyloop.checks.verdict import Circumstances, Difference
 from steadyloop.data.batches import map_leaves, to_device
+from steadyloop.data.pieces import without_stand_ins
 from steadyloop.folder import history, redirect
 from steadyloop.folder.probes import Probe, read_probes
 
@@ -115,8 +116,7 @@ class VisitObserver(Observer, Judge):
     ) -> list[int]:
         _, probes = read_probes(self._root, 0)
         was = {**conditions, **self._orders["conditions"]}
-        is_moved = was["process count"] != conditions["process count"]
-        known = Circumstances(rounding=inexact_reasons(was, conditions), other_shares=is_moved)
+        known = Circumstances(rounding=inexact_reasons(was, conditions), **shares_of(was, conditions))
         rows, step = history.read_history(self._root), self.run.position.step
         self._comparison = ReplayComparison(
             step, probes, rows, known, restored, self._orders["ignore"], self._orders["telling"]
@@ -138,7 +138,7 @@ class VisitObserver(Observer, Judge):
             self._reported = time.monotonic()
 
     def _write_batch(self, batch: Any) -> None:
-        own = {"batch": to_device(batch, "cpu"), "indices": self.run.indices()}
+        own = {"batch": to_device(without_stand_ins(batch), "cpu"), "indices": self.run.indices()}
         ranks = self.run.group.exchange(own, "the batch of a replay")
         if self.run.group.rank == 0:
             whole = own if len(ranks) == 1 else _joined(ranks) | {"ranks": ranks}

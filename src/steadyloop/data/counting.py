@@ -67,14 +67,14 @@ def check_dims(dims: Any, depth: int = 0) -> Any:
 def count_of(batch: Any, dims: Any = AUTO, expected: int = 0) -> int | None:
     """None if the batch has nothing to count. A `Count` with a `doubt` if its parts leave the number open."""
     columns = _columns(batch, dims, expected)
-    lengths = list(dict.fromkeys(_length(*column) for column in columns))
+    lengths = list(dict.fromkeys(length_of(*column) for column in columns))
     if dims != AUTO:
         if len(lengths) != 1:
             raise UsageError(f"By batch_dim={dims!r}, the parts of this batch have {lengths} samples. {HOW_TO_SAY}")
         return lengths[0]
     if not columns:
         return None
-    if certain := [_length(value, 0) for value, _ in columns if _knows_count(value)]:
+    if certain := [length_of(value, 0) for value, _ in columns if knows_count(value)]:
         return certain[0]
     if expected in lengths or _is_time_first(columns, expected):
         return int(expected)
@@ -106,9 +106,9 @@ def can_slice(batch: Any, dims: Any = AUTO, expected: int = 0, *, whole_objects:
         return True
     others: list[Any] = []
     columns = _columns(batch, dims, expected, others)
-    if len(lengths := {_length(*column) for column in columns}) != 1:
+    if len(lengths := {length_of(*column) for column in columns}) != 1:
         return False
-    if any(_knows_count(value) and not (whole_objects and _is_cut_whole(value)) for value, _ in columns):
+    if any(knows_count(value) and not (whole_objects and _is_cut_whole(value)) for value, _ in columns):
         return False
     is_square = any(getattr(value, "shape", ())[:2] == (expected, expected) for value, _ in columns)
     if is_square and getattr(expected, "is_time_first", False):
@@ -119,7 +119,7 @@ def can_slice(batch: Any, dims: Any = AUTO, expected: int = 0, *, whole_objects:
 
 def sliced(batch: Any, low: int, high: int, dims: Any = AUTO, expected: int = 0) -> Any:
     """Samples `low` to `high` of a batch for which `can_slice` holds."""
-    return _visit(batch, dims, expected, lambda value, dim: value if dim is None else _cut(value, dim, low, high))
+    return visit(batch, dims, expected, lambda value, dim: value if dim is None else part_of(value, dim, low, high))
 
 
 def count_collated(batch: Any, samples: Any, dims: Any, given: int) -> int:
@@ -198,11 +198,11 @@ def _columns(batch: Any, dims: Any, expected: int, others: list[Any] | None = No
             others.append(value)
         return value
 
-    _visit(batch, dims, expected, note)
+    visit(batch, dims, expected, note)
     return found
 
 
-def _visit(batch: Any, dims: Any, expected: int, change: Callable[[Any, int | None], Any]) -> Any:
+def visit(batch: Any, dims: Any, expected: int, change: Callable[[Any, int | None], Any]) -> Any:
     if dims is None:
         return batch
     if isinstance(dims, (tuple, list, Mapping)):
@@ -210,7 +210,7 @@ def _visit(batch: Any, dims: Any, expected: int, change: Callable[[Any, int | No
         if fields.keys() != own.keys():
             found = f"the entries {list(fields)[:8]}" if fields else "no entries"
             raise UsageError(f"batch_dim has {dims!r} for a {type(batch).__name__} with {found}. Give one for each.")
-        changed = {key: _visit(item, own[key], 0, change) for key, item in fields.items()}
+        changed = {key: visit(item, own[key], 0, change) for key, item in fields.items()}
         return batch if all(changed[key] is item for key, item in fields.items()) else rebuild(batch, changed)
     if dims == "list":
         if not hasattr(batch, "__len__"):
@@ -218,7 +218,7 @@ def _visit(batch: Any, dims: Any, expected: int, change: Callable[[Any, int | No
         return change(batch, 0)
 
     def is_leaf(value: Any) -> bool:
-        return is_column(value) or _knows_count(value) or (dims == AUTO and _holds_samples(value, expected))
+        return is_column(value) or knows_count(value) or (dims == AUTO and holds_samples(value, expected))
 
     def dim_of(value: Any) -> int | None:
         if dims != AUTO and isinstance(value, _ARRAYS) and value.ndim > 1:
@@ -230,7 +230,7 @@ def _visit(batch: Any, dims: Any, expected: int, change: Callable[[Any, int | No
     return map_leaves(batch, lambda value: change(value, dim_of(value)), is_leaf)
 
 
-def _knows_count(value: Any) -> bool:
+def knows_count(value: Any) -> bool:
     if isinstance(value, _ARRAYS):
         return False
     return isinstance(value, PackedSequence) or (fields_of(value) is None and batch_size(value) is not None)
@@ -240,15 +240,15 @@ def _is_cut_whole(value: Any) -> bool:
     return isinstance(value, PackedSequence) or hasattr(type(value), "from_data_list")
 
 
-def _length(value: Any, dim: int) -> int:
+def length_of(value: Any, dim: int) -> int:
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
     return int(
-        value.shape[dim] if isinstance(value, _ARRAYS) else value.num_graphs if _knows_count(value) else len(value)
+        value.shape[dim] if isinstance(value, _ARRAYS) else value.num_graphs if knows_count(value) else len(value)
     )
 
 
-def _cut(value: Any, dim: int, low: int, high: int) -> Any:
+def part_of(value: Any, dim: int, low: int, high: int) -> Any:
     if isinstance(value, PackedSequence):
         return pack_sequence(unpack_sequence(value)[low:high], enforce_sorted=value.sorted_indices is None)
     if _is_cut_whole(value):  # PyTorch Geometric's Batch
@@ -272,14 +272,14 @@ def _is_uniform(items: Any) -> bool:
     return not isinstance(first, Mapping) or all(item.keys() == first.keys() for item in items)
 
 
-def _holds_samples(value: Any, count: int) -> bool:
+def holds_samples(value: Any, count: int) -> bool:
     """Whether it is a list with an item for each of `count` samples, and not that many fields."""
     if type(value) not in (list, tuple) or len(value) != count or not count or not _is_uniform(value):
         return False
     if isinstance(value[0], (list, tuple)) and count <= 2:
         return False
     parts = [column for item in value for column in _columns(item, AUTO, 0)]
-    are_fields = {_length(*part) for part in parts} == {count} or (
+    are_fields = {length_of(*part) for part in parts} == {count} or (
         bool(parts) and _is_time_first(parts, Count.of(count, is_time_first=True))
     )
     return not are_fields or getattr(count, "has_lists", False)

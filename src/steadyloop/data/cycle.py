@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ import torch
 from steadyloop.data import keys
 from steadyloop.data.feed import Feed, hand_over
 from steadyloop.data.fingerprint import fingerprint
+from steadyloop.data.pieces import Deal
 from steadyloop.data.plan import Item
 from steadyloop.data.settings import LoaderSettings
 from steadyloop.data.transfer import transfer_to
+from steadyloop.data.workers import unchanged
 from steadyloop.errors import ResumeError
 
 
@@ -40,6 +43,9 @@ class Cycle:
         self._key = keys.for_dataset(key, fingerprint(loader.source))
         self._attached: tuple[int, torch.device, int, int] | None = None
         self._items: Iterator[Item] | None = None
+        self._pieces: int | None = None
+        self._transfer: Callable[[Any], Any] = unchanged
+        self.deals: deque[Deal] = deque(maxlen=2)  # the latest batches, newest first, if they come in pieces
         self._feed = self._new_feed(self._key, 0, None, None)
 
     def __iter__(self) -> Cycle:
@@ -49,8 +55,11 @@ class Cycle:
         if self._items is None:
             self._items = iter(self._feed)
         try:
-            batch = next(self._items)[0]
-            if self._attached is not None:
+            batch, _, total = next(self._items)
+            if self._pieces is not None:
+                self.deals.appendleft(deal := Deal(batch, total, self._transfer))
+                batch = deal.batch
+            else:
                 batch = self._transfer(batch)
         except BaseException:
             # An error ends a generator for good, but a caller may well try again.
@@ -71,6 +80,12 @@ class Cycle:
         if attached != self._attached:
             self._use(self._new_feed(key, self.position, self._feed.state(self.position), attached))
             self._key, self._attached, self._transfer = key, attached, transfer_to(attached[1])
+
+    def deal_in(self, pieces: int | None) -> None:
+        """From the current position on, collate this many pieces of each global batch by themselves."""
+        if pieces != self._pieces:
+            self._pieces = pieces
+            self.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The position, with what `load_state_dict` needs to check it and continue from it."""
@@ -108,7 +123,8 @@ class Cycle:
 
     def _new_feed(self, key: int, start: int, state: Any, attached: tuple[int, Any, int, int] | None) -> Feed:
         index, count = (0, 1) if attached is None else attached[2:]
-        return Feed(self.loader, key, start=start, steps=sys.maxsize, state=state, rank=index, world_size=count)
+        share: dict[str, Any] = {"rank": index, "world_size": count, "pieces": self._pieces}
+        return Feed(self.loader, key, start=start, steps=sys.maxsize, state=state, **share)
 
     def _use(self, feed: Feed) -> None:
         self._feed.close()

@@ -32,6 +32,7 @@ class Feed:
     has size 0, with a stand-in batch of one sample when training or asked for, else None.
     When not training, `drop_last` is ignored. `ordered` ignores `shuffle`. `sources` are the tracked values that a
     sampler reads, each with `state_dict` and `load_state_dict`. `was` is the batch size before `start`, if another.
+    With `pieces`, a share is made of whole ones, and each batch is a `Collated`.
 
     Attributes:
         length: The number of batches from 0, or None if it is unknown.
@@ -61,12 +62,19 @@ class Feed:
         stand_in: bool = False,
         sources: Mapping[str, Any] | None = None,
         was: int | None = None,
+        pieces: int | None = None,
     ) -> None:
         start = whole_number("start", start, 0)
         steps = None if steps is None else whole_number("steps", steps, 0)
         if not 0 <= rank < world_size:
             raise UsageError(f"rank={rank} does not exist with world_size={world_size}. Ranks count from 0.")
-        share = Share(rank, world_size, training or stand_in)
+        if pieces is not None and loader.sharded:
+            raise UsageError(
+                "With Stepper(pieces=), every process count must see the same batches, and this loader reads another "
+                "part of the data on each rank. Pass Loader(data, batch_size) a dataset, stream or sampler that does "
+                "not split by rank, without sharded=True."
+            )
+        share = Share(rank, world_size, training or stand_in, pieces)
         self.uneven = loader.sharded and share.count > 1
         shuffle, drop_last = loader.shuffle and not ordered, loader.drop_last and training
         plan = Plan(key, epoch, start, steps, share, shuffle, drop_last, self.uneven, was)

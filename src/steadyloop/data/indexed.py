@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 
 from steadyloop.data.batches import pinned
 from steadyloop.data.order import CHUNK, shuffled
-from steadyloop.data.plan import Item, Plan
+from steadyloop.data.plan import Item, Plan, Share
 from steadyloop.data.sampler_state import DrawnAhead, own_sources
 from steadyloop.data.samplers import draw, layers_of, sampler_length
 from steadyloop.data.samples import SampleReader, Task
@@ -24,6 +24,26 @@ from steadyloop.data.tensors import Table, as_table
 from steadyloop.errors import UsageError
 
 _MOST_AHEAD = 20  # batches that a feed's reader may hold before training on them, besides those with the workers
+
+
+class _InPieces:
+    """Has a reader take each piece of a task for a share of its own."""
+
+    def __init__(self, reader: SampleReader, batched: bool, dims: Any) -> None:
+        self.dataset, self._reader, self._batched, self._dims = reader.dataset, reader, batched, dims
+
+    def __getitem__(self, task: Task) -> Item:
+        return self._read(self._reader.__getitem__, task)
+
+    def read_here(self, task: Task) -> Item:
+        return self._read(self._reader.read_here, task)
+
+    def _read(self, read: Callable[[Task], Item], task: Task) -> Item:
+        if task.share.pieces is None:
+            return read(task)
+        if not self._batched:
+            return task.share.of_ready(read(task._replace(share=Share()))[0], self._dims)
+        return task.share.read(lambda piece: read(task._replace(share=piece)))
 
 
 class Indexed:
@@ -74,13 +94,15 @@ class Indexed:
         if table is None:
             return self._read()
         self.device = table.device
-        items = self._select(table) if self._sampler is None else self._select_drawn(table)
+        items = (
+            self._select_drawn(table) if self._sampler is not None or self._plan.share.pieces else self._select(table)
+        )
         return (pinned(item) for item in items) if wants_pinning(loader) else items
 
     def _read(self) -> Generator[Item, None, None]:
         loader = self._loader
         reader = SampleReader(loader.source, loader.collate_fn, loader.batched, loader.seed_each, loader.batch_dim)
-        with lease_workers(loader, reader, self._plan.key) as pool:
+        with lease_workers(loader, _InPieces(reader, loader.batched, loader.batch_dim), self._plan.key) as pool:
             for batch, size, total in pool.map(self._tasks()):  # noqa: UP028 (pinning makes lists of tuples)
                 yield batch, size, total
 
@@ -96,10 +118,13 @@ class Indexed:
                 yield from [(None, 0, total)] * len(block)
 
     def _select_drawn(self, table: Table) -> Generator[Item, None, None]:
+        def select(indices: list[Any], share: Share) -> Item:
+            low, high, size = share.of(len(indices))
+            rows = np.array(indices[low:high], dtype=np.int64)
+            return table.select(table.rows(rows)) if high else None, size, len(indices)
+
         for task in self._tasks():
-            low, high, size = task.share.of(len(task.indices))
-            rows = np.array(task.indices[low:high], dtype=np.int64)
-            yield table.select(table.rows(rows)) if high else None, size, len(task.indices)
+            yield task.share.read(functools.partial(select, task.indices))
 
     def _tasks(self) -> Iterator[Task]:
         plan = self._plan

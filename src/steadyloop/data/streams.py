@@ -121,8 +121,11 @@ class StreamReader:
         if opening.size is None:
             seed_cpu(keys.for_collate(opening.key, self._batches))
             return opening.share.of_ready(self._collate(samples[0]), self._dims)
-        low, high, size = opening.share.of(len(samples))
-        seed_cpu(keys.for_collate(opening.key, self._batches, low))
+        return opening.share.read(lambda share: self._share_of(samples, share))
+
+    def _share_of(self, samples: list[Any], share: Share) -> Item:
+        low, high, size = share.of(len(samples))
+        seed_cpu(keys.for_collate(self._opening.key, self._batches, low))
         ours = samples[low:high]
         batch = self._collate(ours) if high else None
         return batch, counted(batch, ours, self._collate, self._dims, size), len(samples)

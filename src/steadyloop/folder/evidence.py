@@ -82,6 +82,12 @@ class Evidence:
             if self._folder.record is not None:  # A folder with no record must stay empty.
                 self._rewrite()
 
+    def amend(self, conditions: dict[str, Any]) -> None:
+        if conditions != self._header.get("conditions", conditions):
+            self._header["conditions"] = conditions
+            with contextlib.suppress(OSError, FolderError, CheckpointError), self._folder.writing():
+                self._rewrite()
+
     def _rewrite(self) -> None:
         with atomic_path(self._path) as temporary:
             temporary.write_bytes(b"".join([render(self._header), *(line for _, line in (*self._past, *self._lines))]))

@@ -21,6 +21,7 @@ from steadyloop.data.counting import planned, trusted
 from steadyloop.data.feed import Feed, hand_over
 from steadyloop.data.native import is_native
 from steadyloop.data.plain_pass import PlainPass
+from steadyloop.data.plan import Collated, Item
 from steadyloop.data.transfer import transfer_to
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.parallel import is_sharded, sharded_modules
@@ -82,20 +83,24 @@ def predict(model: Any, loader: Any, fn: Callable[[Any, Any], Any], *, device: D
 class Evaluator:
     """One pass over a loader by the ranks of a group, with all randomness drawn from a key."""
 
-    def __init__(self, group: Group, device: Device, key: int, stride: int = 1, reseed: bool = True) -> None:
+    def __init__(
+        self, group: Group, device: Device, key: int, stride: int = 1, reseed: bool = True, pieces: int | None = None
+    ) -> None:
         """Each `stride` ranks in a row hold one model. They get the same batches, which count on the first.
 
-        Without `reseed`, the pass draws from the global generators as a plain loop over the loader would.
+        Without `reseed`, the pass draws from the global generators as a plain loop over the loader would. With
+        `pieces`, each is scored by itself and summed in a fixed order, so the result is the same on any process count.
         """
-        self._reseed = reseed
+        self._reseed, self._pieces = reseed, pieces
         self._group, self._device, self._key, self._stride = group, device, key, stride
 
     def means(self, model: Any, loader: Any, score: Score, steps: int | None) -> dict[str, float]:
-        sums: dict[str, Mean] = {}
+        sums: dict[int, dict[str, Mean]] = {}  # by piece
         metrics = ScoredMetrics()
         steps = None if steps is None else whole_number("steps", steps, 1)
 
-        def add(values: Any, index: int, size: int) -> None:
+        def add(values: Any, place: tuple[int, int], size: int) -> None:
+            own = sums.setdefault(place[1], {})
             values = {"": values} if is_collection(values) else values
             if not isinstance(values, Mapping):
                 raise UsageError(
@@ -105,29 +110,32 @@ class Evaluator:
                 if is_metric(value):
                     metrics.note(name, value)
                 else:
-                    sums[name] = sums.get(name, Mean()) + _as_mean(name, value, size)
+                    own[name] = own.get(name, Mean()) + _as_mean(name, value, size)
 
         with contextlib.closing(metrics):
             self._visit(model, loader, score, add, steps=steps, on_stand_in=metrics.unchanged)
-            cells = {name: Sum(_scalar(mean.total), _scalar(mean.count), True) for name, mean in sums.items()}
-            resolve([cells])
+            cells = [
+                {name: Sum(_scalar(mean.total), _scalar(mean.count), True) for name, mean in own.items()}
+                for _, own in sorted(sums.items())
+            ]
+            resolve(cells)
             ranks = self._group.exchange((cells, metrics.names), "evaluate")
             computed = metrics.compute(self._group, [names for _, names in ranks])
-        pooled = reduce_by_name([own for own, _ in ranks])
+        pooled = reduce_by_name([own for found, _ in ranks for own in found])
         return {name: float(value_of(cell)) for name, cell in pooled.items()} | computed
 
     def outputs(self, model: Any, loader: Any, fn: Callable[[Any, Any], Any]) -> Any:
-        pieces: dict[int, Any] = {}
+        pieces: dict[tuple[int, int], Any] = {}
         cpu = torch.device("cpu")
 
-        def add(output: Any, index: int, size: int) -> None:
+        def add(output: Any, place: tuple[int, int], size: int) -> None:
             # Joining one piece checks it and copies it, in case `fn` returns a buffer that it reuses.
-            pieces[index] = concatenate([to_device(output, cpu)])
+            pieces[place] = concatenate([to_device(output, cpu)])
             _check_rows(output, size, is_first=len(pieces) == 1)
 
         self._visit(model, loader, fn, add, ordered=True)
         ranks = self._group.exchange(pieces, "predict")
-        return concatenate([own[index] for index in sorted(set().union(*ranks)) for own in ranks if index in own])
+        return concatenate([own[place] for place in sorted(set().union(*ranks)) for own in ranks if place in own])
 
     def _is_alike(self, batch: Any) -> bool:
         found = self._group.exchange(Taken("", batch, ordered=True).read(), "the first batch of an evaluation")
@@ -138,7 +146,7 @@ class Evaluator:
         model: Any,
         loader: Any,
         fn: Callable[[Any, Any], Any],
-        add: Callable[[Any, int, int], None],
+        add: Callable[[Any, tuple[int, int], int], None],
         *,
         steps: int | None = None,
         ordered: bool = False,
@@ -160,13 +168,14 @@ class Evaluator:
             plain.only_draw()
             plain = None
         feed = plain or Feed(
-            as_loader(loader, training=False),
+            (own := as_loader(loader, training=False)),
             self._key,
             rank=rank,
             world_size=shares,
             training=False,
             ordered=ordered,
             stand_in=bool(sharded),
+            pieces=None if sharded or own.sharded else self._pieces,
         )
         with (
             contextlib.closing(feed),
@@ -175,14 +184,14 @@ class Evaluator:
             contextlib.nullcontext() if plain else randomness.forked(randomness.derive(self._key, rank)),
             torch.no_grad(),
         ):
-            for index, (batch, size, _) in enumerate(itertools.islice(feed, steps)):
+            for place, batch, size in self._parts(itertools.islice(feed, steps)):
                 hand_over()
                 if batch is not None:
                     counts = size and not is_repeat
                     with contextlib.nullcontext() if counts else on_stand_in():
                         output = fn(model, transfer(batch) if transfer else batch)
                     if counts:
-                        add(output, index, size)
+                        add(output, place, size)
                 if ordered and size < planned(size):
                     warnings.warn(
                         "The collate_fn leaves samples out, so the outputs do not line up with the dataset's indices. "
@@ -191,6 +200,17 @@ class Evaluator:
                     )
         for layer in sharded:
             layer.reshard()
+
+    def _parts(self, items: Iterator[Item]) -> Iterator[tuple[tuple[int, int], Any, int]]:
+        """What to call the function with, each with the numbers of its batch and its piece, and its size."""
+        for index, (batch, size, _) in enumerate(items):
+            if type(batch) is not Collated:
+                yield (index, 0), batch, size
+                continue
+            for number, piece, count in zip(batch.numbers, batch.batches, batch.sizes, strict=True):
+                randomness.seed_cpu(key := randomness.derive(self._key, "piece", index, number))
+                randomness.seed_accelerator(key)
+                yield (index, number), piece, count
 
 
 def _bare(model: Any) -> Any:

@@ -49,7 +49,7 @@ def split(batch: Any, limit: int | None, dims: Any = AUTO) -> list[tuple[Any, in
     return [(sliced(batch, start, start + limit, dims, expected), min(limit, size - start)) for start in starts]
 
 
-def _nonzero(count: Any) -> Any:
+def nonzero(count: Any) -> Any:
     """A divisor. Where nothing counts, the sum is zero too, and so is the quotient."""
     return torch.where(count > 0, count, 1) if isinstance(count, torch.Tensor) else count or 1
 
@@ -69,8 +69,8 @@ class Accumulation:
         backward: Callable[[torch.Tensor], None],
     ) -> None:
         self._replicas, self._parameters, self._forward, self._backward = replicas, parameters, forward, backward
-        self._total: Any = 0.0
-        self._count: Any = 0
+        self.total: Any = 0.0
+        self.count: Any = 0
         self._divisor: Any = None
         self._settled = False
 
@@ -88,12 +88,12 @@ class Accumulation:
             synchronizes = index == len(pieces) - 1 and not alone
             with contextlib.nullcontext() if synchronizes else replicas.unsynchronized():
                 loss, weight, count = self._weigh(self._forward(piece), size)
-                self._total = self._total + widen(loss.detach()) * weight
-                self._count = self._count + count
+                self.total = self.total + widen(loss.detach()) * weight
+                self.count = self.count + count
                 if synchronizes and not pad:
                     self._settle()
                 elif self._divisor is None:
-                    self._divisor = _nonzero(count * samples / max(size, 1))
+                    self._divisor = nonzero(count * samples / max(size, 1))
                 self._backward(loss * (weight / self._divisor))
 
     def finish(self, *, alone: bool) -> torch.Tensor:
@@ -102,12 +102,12 @@ class Accumulation:
             self._settle()
             if alone:
                 self._replicas.synchronize()
-        mean: torch.Tensor = (self._total / _nonzero(self._count)).reshape(())
+        mean: torch.Tensor = (self.total / nonzero(self.count)).reshape(())
         return mean if self._parameters[0].dtype == torch.float64 else mean.float()
 
     @property
     def _device(self) -> torch.device:
-        return self._total.device if isinstance(self._total, torch.Tensor) else self._parameters[0].device
+        return self.total.device if isinstance(self.total, torch.Tensor) else self._parameters[0].device
 
     def _weigh(self, result: Any, size: int) -> tuple[torch.Tensor, int, Any]:
         """The tensor to differentiate, what turns it into a sum, and the count of that sum."""
@@ -123,8 +123,8 @@ class Accumulation:
         """Learn the true count, and correct what was divided by the estimate."""
         replicas, estimate = self._replicas, self._divisor
         if replicas.count > 1:
-            self._total, self._count = replicas.reduce([self._total, self._count], self._device)
-        self._divisor, self._settled = _nonzero(self._count) / replicas.count, True  # The ranks' sum is averaged.
+            self.total, self.count = replicas.reduce([self.total, self.count], self._device)
+        self._divisor, self._settled = nonzero(self.count) / replicas.count, True  # The ranks' sum is averaged.
         if estimate is None or (isinstance(correction := estimate / self._divisor, float) and correction == 1):
             return
         for gradient in (local(parameter.grad) for parameter in self._parameters if parameter.grad is not None):

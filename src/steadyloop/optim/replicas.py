@@ -19,7 +19,8 @@ class Replicas:
     """The parallel parts of one model or several. With none, every method is the identity."""
 
     def __init__(self, models: list[nn.Module]) -> None:
-        self.ddp = [x for model in models for x in model.modules() if isinstance(x, DistributedDataParallel)]
+        layers = (x for model in models for x in model.modules())
+        self.ddp = list(dict.fromkeys(x for x in layers if isinstance(x, DistributedDataParallel)))
         self.sharded = [x for model in models for x in sharded_modules(model)]
         self._group = self.ddp[0].process_group if self.ddp else None
         self.count = dist.get_world_size(self._group) if self.ddp or self.sharded else 1
@@ -42,6 +43,15 @@ class Replicas:
             for module in self.sharded:
                 module.set_requires_gradient_sync(False, recurse=False)
                 stack.callback(module.set_requires_gradient_sync, True, recurse=False)
+            yield
+
+    @contextlib.contextmanager
+    def silent(self) -> Iterator[None]:
+        """Keep DDP from sending anything in a pass, and the run from weighting it. All ranks must enter."""
+        for ddp in self.ddp:
+            ddp.reducer._rebuild_buckets()  # If that is still to come, it waits for a rank that may make no pass.
+        self.forget_failed_pass()
+        with self.own_weighting(), self.unsynchronized():
             yield
 
     def synchronize(self) -> None:

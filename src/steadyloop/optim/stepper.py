@@ -20,6 +20,7 @@ from steadyloop.errors import ArgumentTypeError, OutOfMemoryError, UsageError, i
 from steadyloop.metrics.mean import Mean
 from steadyloop.optim.accumulation import Accumulation, LossFn, check_loss, split
 from steadyloop.optim.clipping import clip_gradients
+from steadyloop.optim.piecewise import PieceGradients, Setting, require_piecewise
 from steadyloop.optim.replicas import Replicas
 
 _PRECISIONS: dict[Any, torch.dtype | None] = {
@@ -49,6 +50,8 @@ class Stepper:
         batch_dim: Where a batch has its samples, if not along each first dimension: 1 for time-first tensors, "list"
             for a list with an item for each sample, None for what all samples share, or a tuple or dict of these in
             the shape of the batch, such as `(1, 0)`.
+        pieces: Cut each global batch into this many pieces, and add their gradients in a fixed order. A run that
+            tracks the stepper then ends with the same bits on any number of processes up to this one.
 
     Attributes:
         grad_norm: The latest gradient norm before clipping, as a tensor. None without `clip` and `skip`.
@@ -73,6 +76,7 @@ class Stepper:
         ema: Any = None,
         skip: Callable[[torch.Tensor], Any] | None = None,
         batch_dim: Any = AUTO,
+        pieces: int | None = None,
     ) -> None:
         self._dims = check_dims(batch_dim)
         self._models: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
@@ -91,6 +95,13 @@ class Stepper:
         self._replicas = Replicas(self._models)
         if micro_batch is not None and any(ddp.static_graph for ddp in self._replicas.ddp):
             raise UsageError("DDP's static_graph=True cannot accumulate gradients. Leave it or micro_batch out.")
+        self.pieces, self.setting = None if pieces is None else whole_number("pieces", pieces, 1), Setting()
+        if self.pieces and self._auto:
+            raise UsageError(
+                "With pieces, no size may depend on the free memory. Pass a number as micro_batch, or none."
+            )
+        for module in self._models if self.pieces else ():
+            require_piecewise(module)
         first: Any = parameters_of(self.optimizer)[0]
         self._device_type = first.device_mesh.device_type if is_sharded(first) else first.device.type
         self._device = torch.device(self._device_type) if is_sharded(first) else first.device
@@ -105,6 +116,8 @@ class Stepper:
         `loss_fn(micro_batch)` returns the mean loss of its samples, or a `Mean` to weight by tokens instead.
         """
         self.optimizer.zero_grad()
+        if self.pieces:
+            return self._in_pieces(self.pieces, loss_fn, batch)
         if self._auto or self.micro_batch or self._dtype or self._replicas.count > 1:
             with self._replicas.own_weighting():
                 loss = self._accumulate(loss_fn, batch)
@@ -113,6 +126,23 @@ class Stepper:
         else:
             check_loss(result).backward()
             loss = result.detach()
+        self._update()
+        return loss
+
+    def _in_pieces(self, pieces: int, loss_fn: LossFn, batch: Any) -> torch.Tensor:
+        if self._replicas.count > self.setting.processes:
+            raise UsageError(
+                "On several processes, pieces need a run that knows of them. Pass the stepper to run.track."
+            )
+        parameters, passes = parameters_of(self.optimizer), self._passes(loss_fn)
+        step = PieceGradients(self.setting, pieces, self._models, parameters, passes, self.micro_batch, self._dims)
+        with self.setting.keyed(self._updates + self._skipped) as seed:
+            loss = step.compute(batch, seed)
+            seed("update")  # An optimizer that draws must do so alike on all ranks.
+            self._update()
+        return loss
+
+    def _update(self) -> None:
         if self._step():
             self._updates += 1
             if self.scheduler is not None:
@@ -121,7 +151,6 @@ class Stepper:
                 self.ema.update()
         else:
             self._skipped += 1
-        return loss
 
     @property
     def updates(self) -> int:
@@ -150,10 +179,7 @@ class Stepper:
             count = int(self._overflows)
             self._updates, self._skipped, self._overflows = self._updates - count, self._skipped + count, None
 
-    def _accumulate(self, loss_fn: LossFn, batch: Any) -> torch.Tensor:
-        replicas = self._replicas
-        retries = self._auto and not replicas.sharded
-
+    def _passes(self, loss_fn: LossFn) -> tuple[LossFn, Callable[[torch.Tensor], None]]:
         def forward(piece: Any) -> torch.Tensor | Mean:
             if self._dtype is None:
                 return loss_fn(piece)
@@ -163,11 +189,16 @@ class Stepper:
         def backward(loss: torch.Tensor) -> None:
             (self.scaler.scale(loss) if self.scaler else loss).backward()
 
+        return forward, backward
+
+    def _accumulate(self, loss_fn: LossFn, batch: Any) -> torch.Tensor:
+        replicas = self._replicas
+        retries = self._auto and not replicas.sharded
         # A failed attempt must leave no trace, or a resumed run that remembers the size would differ.
         before = (randomness.get_state(), [x.clone() for x in self._statistics]) if retries else None
         while True:
             pieces = split(batch, self.micro_batch, AUTO if batch is None else self._dims)
-            attempt = Accumulation(replicas, parameters_of(self.optimizer), forward, backward)
+            attempt = Accumulation(replicas, parameters_of(self.optimizer), *self._passes(loss_fn))
             try:
                 attempt.run(pieces, pad=bool(replicas.sharded and self.micro_batch), alone=retries)
             except (RuntimeError, MemoryError) as error:
@@ -214,6 +245,8 @@ class Stepper:
         fused = getattr(self.optimizer, "_step_supports_amp_scaling", False)
         optimizer: Any = self.optimizer if fused else _Reporting(self.optimizer)
         before = self._scale_on_device(scaler) if fused else None
+        if self.pieces:
+            self._scale_on_device(scaler)  # It is set up by its first use, and this rank may have had no piece.
         scaler.unscale_(optimizer)
         try:
             wanted = self._inspect()

@@ -16,13 +16,16 @@ from steadyloop.data.counting import handed, planned
 from steadyloop.data.feed import Feed
 from steadyloop.data.lockstep import Lockstep
 from steadyloop.data.native import NativeFeed, is_native
+from steadyloop.data.pieces import Deal
 from steadyloop.data.plan import Item
 from steadyloop.data.prepared import announced, is_prepared
 from steadyloop.data.reach import Reach
 from steadyloop.data.settings import reading_parts
+from steadyloop.data.transfer import transfer_to
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.parallel import RankWeight, is_tensor_parallel
 from steadyloop.run.cursor import Cursor, Loop
+from steadyloop.run.pieces import Pieces
 from steadyloop.run.seeds import Seeds
 from steadyloop.run.topology import Topology
 from steadyloop.state.data_objects import read_by, readers_among, sampler_sources
@@ -54,8 +57,9 @@ class BatchSource:
         messages: Messages,
         tracked: Registry,
         state: dict[Any, Any],
+        pieces: Pieces,
     ) -> None:
-        self._tracked, self._state = tracked, state
+        self._tracked, self._state, self._pieces = tracked, state, pieces
         self._changes: DataChanges | None = None
         self._readers: list[Any] = []  # the tracked dataset and collator, which reading may change
         self._unread: tuple[int, list[Any]] = (-1, [])  # a step, and their states before its batch was read
@@ -109,7 +113,7 @@ class BatchSource:
             return self._open_native(NativeFeed(loader, shares=self._topology.shares, **position), loader)
         # A sampler's set_epoch needs a number that also grows when the epochs are written with range().
         position["epoch"] = epoch = self._cursor.epoch if is_inner else loop.path[0]
-        position |= {"rank": self._topology.share, "world_size": self._topology.shares}
+        position |= {"rank": self._topology.share, "world_size": self._topology.shares, "pieces": self._pieces.count}
         feed = self._feed = Feed(loader, self._seeds.data(loop.path), **position)
         if feed.notice:
             self._messages.say(feed.notice)
@@ -118,6 +122,13 @@ class BatchSource:
         if feed.uneven:
             self._feed = Lockstep(feed, loop.done, self._group, self._messages.warn, self._topology.stride)
         items = iter(self._feed)
+        if self._pieces.count is not None:
+            items = self._joined(items)
+            if isinstance(given, DataLoader) and (given.batch_size or loader.batch_size) != loader.batch_size:
+                self._messages.say_once(
+                    f"With its DistributedSampler, this DataLoader's global batch is {loader.batch_size} samples. For "
+                    "the same bits on another process count that must stay so, as it does with a Loader."
+                )
         if is_prepared(given):
             items = announced(given, items, epoch, loop.done, loop.bound, feed.length, self._messages.warn_once)
         self._readers = readers_among([] if loader.num_workers else reading_parts(loader), objects)
@@ -132,6 +143,12 @@ class BatchSource:
         if feed.notice:
             self._messages.say(feed.notice)
         return iter(feed), feed.length or 0
+
+    def _joined(self, items: Iterator[Item]) -> Iterator[Item]:
+        move = transfer_to(self._topology.device)
+        for collated, size, total in items:
+            self._pieces.deal = deal = Deal(collated, total, move)
+            yield deal.batch, size, total
 
     def _heeding_workers(self, items: Iterator[Item]) -> Iterator[Item]:
         for item in items:
@@ -179,7 +196,8 @@ class BatchSource:
 
     @property
     def is_on_device(self) -> bool:
-        return isinstance(self._feed, Feed) and self._feed.is_on(self._topology.device)
+        feed = self._feed
+        return isinstance(feed, Feed) and (self._pieces.count is not None or feed.is_on(self._topology.device))
 
     def indices(self) -> list[Any] | None:
         loop = self._cursor.inner or self._cursor.outer
@@ -192,7 +210,7 @@ class BatchSource:
 
     def close(self) -> None:
         feed, self._feed, self._changes, handed.size = self._feed, None, None, 0
-        self._readers, self._unread = [], (-1, [])
+        self._readers, self._unread, self._pieces.deal = [], (-1, []), None
         self.weight.set(1.0)
         if feed is not None:
             feed.close()

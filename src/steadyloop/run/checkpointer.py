@@ -190,7 +190,7 @@ class Checkpointer:
             watch=self.best.state_dict(),
             config=self._options.config,
             seed=self._options.seed,
-            conditions=current_conditions(self.conditions, self._tracked.modules().values()),
+            conditions=current_conditions(self.conditions, self._tracked),
         )
         if self.schedule.every.keeps(cursor.step):
             save.meta["kept"] = True
@@ -220,10 +220,10 @@ class Checkpointer:
         for text, level in changes.messages():
             self._messages.say_once(text, level)
 
-    def restore_rank_state(self, point: RestorePoint) -> None:
-        """Load `run.state` and the global generators."""
+    def restore_rank_state(self, point: RestorePoint, draw_alike: bool = False) -> None:
+        """Load `run.state` and the global generators. If the ranks `draw_alike`, an added one takes rank 0's."""
         SavedState.from_stored(point.rank_state["state"]).restore(self._replay_log.state)
-        if self._group.rank >= point.meta["world_size"]:
+        if self._group.rank >= point.meta["world_size"] and not draw_alike:
             share = self._group.rank // self._options.tensor_parallel
             randomness.seed_all(Seeds(self._options.seed).added_rank(self._cursor.step, share))
             return

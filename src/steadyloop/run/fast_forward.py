@@ -16,6 +16,7 @@ from steadyloop.folder.checkpoints import STAGES_KEPT
 from steadyloop.optim.ema import correction_of
 from steadyloop.run.checkpointer import Checkpointer, RestorePoint
 from steadyloop.run.cursor import Cursor
+from steadyloop.run.pieces import Pieces
 from steadyloop.run.replay_log import ReplayLog
 from steadyloop.run.resume_plan import ResumePlan
 from steadyloop.state.registry import Carried, Registry
@@ -35,13 +36,14 @@ class FastForward:
         tracked: Registry,
         checkpointer: Checkpointer,
         messages: Messages,
+        pieces: Pieces,
         arrived: Callable[[RestorePoint], None],
     ) -> None:
         self.config_changed = bool(plan.changes)
         self.feed_state: Any = None  # of the stream that was being read at the checkpoint
         self._plan, self._goal, self._group, self._cursor = plan, goal, group, cursor
         self._replay_log, self._tracked, self._checkpointer = replay_log, tracked, checkpointer
-        self._messages, self._arrived = messages, arrived
+        self._messages, self._pieces, self._arrived = messages, pieces, arrived
         self._restored: Path | None = None
         self._ended_stages = sum(loop.ending is not None for loop in cursor.goal.stages) if cursor.goal else 0
 
@@ -125,7 +127,7 @@ class FastForward:
         # `pass_stage` has just done it for a position after a loop, and an ending means that nothing changed since.
         if self._restored != goal.objects.path or self._cursor.in_loop:
             self._checkpointer.restore_objects(self._open(goal.objects.path))
-        self._checkpointer.restore_rank_state(goal)
+        self._checkpointer.restore_rank_state(goal, self._pieces.draw_alike)
         self.feed_state = goal.rank_state["feed"]
 
     def _announce(self, folder: Path, goal: RestorePoint) -> None:
@@ -142,7 +144,7 @@ class FastForward:
             say(f"{carried} were tracked inside an epoch, and start fresh when the script tracks them again.")
         if new := [name for name in objects if name not in goal.meta["objects"] and not self._came_along(name)]:
             say(f"The checkpoint has nothing for {new}, which start fresh.")
-        now = current_conditions(self._checkpointer.conditions, self._tracked.modules().values())
+        now = current_conditions(self._checkpointer.conditions, self._tracked)
         if reasons := inexact_reasons(goal.meta["conditions"], now):
             say("From here the run is no longer exact bit for bit:\n" + "\n".join(reasons), "warning")
 

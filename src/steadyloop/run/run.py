@@ -378,6 +378,7 @@ class Run:
             session.tracked.track(
                 name, trackable(value), (len(cursor.stages) - 1, cursor.epoch) if cursor.in_epochs else None
             )
+        session.pieces.adopt()
 
     def epochs(self, n: int) -> SizedLoopIterable[int]:
         """Loop over `n` epochs, as in `for epoch in run.epochs(10):`.
@@ -524,7 +525,9 @@ class Run:
                 self._messages.warn_once(f"{call} sees the weights as the script has built them. {HOW_TO_EVALUATE}")
             key = session.seeds.evaluation(call, self._cursor.segment, self.step, repeat)
             with session.recorder.stopwatch.timing("evaluation"):
-                evaluator = Evaluator(self._group, self.device, key, self._topology.stride, self._options.reseed)
+                evaluator = Evaluator(
+                    self._group, self.device, key, self._topology.stride, self._options.reseed, session.pieces.count
+                )
                 return use(evaluator, repeat)
 
         return session.replay_log.drawn_result(call, compute, replaying=self.replaying)

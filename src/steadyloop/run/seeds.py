@@ -35,6 +35,10 @@ class Seeds:
         """For the global generators after a step in `skip_steps`."""
         return derive(self.seed, "skipped", step, rank)
 
+    def piece(self, stepper: str, step: int, call: int, part: int | str) -> int:
+        """For one piece of a batch, or for the "update", in the call of a stepper with that number."""
+        return derive(self.seed, "piece", stepper, step, call, part)
+
     def data(self, loop: LoopPath) -> int:
         """For the order and the augmentation of a loop's batches."""
         return derive(self.seed, "data", *loop)

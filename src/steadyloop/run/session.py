@@ -33,6 +33,7 @@ from steadyloop.run.cursor import HOW_TO_EVALUATE, Cursor
 from steadyloop.run.fast_forward import FastForward
 from steadyloop.run.loops import Loops
 from steadyloop.run.options import RunOptions
+from steadyloop.run.pieces import Pieces
 from steadyloop.run.recorder import Recorder
 from steadyloop.run.replay_log import ReplayLog
 from steadyloop.run.requests import Requests
@@ -123,7 +124,8 @@ class Session:
         )
         buckets = BucketOrders(self._provenance, goal.rank_state["extras"] if goal else None, cursor)
         self.tracked = tracked = Registry(lambda: cursor.step, buckets, messages.warn_once)
-        self.source = source = BatchSource(topology, group, seeds, cursor, messages, tracked, state)
+        self.pieces = pieces = Pieces(topology, group, seeds, cursor, tracked, messages)
+        self.source = source = BatchSource(topology, group, seeds, cursor, messages, tracked, state, pieces)
         self.recorder = recorder = Recorder(
             cursor,
             messages,
@@ -165,11 +167,11 @@ class Session:
             group, cursor, stop, recorder, checkpointer, check, on_cpu=topology.device.type == "cpu"
         )
         self._fast_forward = forward = FastForward(
-            plan, goal, group, cursor, log, tracked, checkpointer, messages, self._arrived
+            plan, goal, group, cursor, log, tracked, checkpointer, messages, pieces, self._arrived
         )
         self.requests = Requests(cursor, tracked, stop, checkpointer, sync, messages, observers)
         self.transitions = Transitions(
-            topology.share,
+            pieces,
             seeds,
             cursor,
             log,
@@ -206,7 +208,7 @@ class Session:
         locator = Locator(cursor, writer, recorder.stopwatch, lambda: shutdown.begun)
         beat = storage.heartbeat.post if storage else lambda _: None
         observers += [check, StallMonitor(options.stalls, self._job, stop.signals, locator, messages.stalled, beat)]
-        for close in (tracked.close, checkpointer.close, source.close):
+        for close in (tracked.close, checkpointer.close, source.close, pieces.close):
             self._cleanup.callback(close)
 
     def _start(self) -> None:
@@ -221,6 +223,7 @@ class Session:
             self.tracked,
             self.messages.warn,
             self.source.indices,
+            lambda: self.pieces.deal,
         )
         for observer in self._observers:
             observer.run = seen

@@ -25,6 +25,7 @@ from steadyloop.run.coordinator import Coordinator
 from steadyloop.run.cursor import Cursor, Ending, Kind, Loop, LoopPath
 from steadyloop.run.fast_forward import FastForward
 from steadyloop.run.own_draws import FoundGenerator, OwnDraws
+from steadyloop.run.pieces import Pieces
 from steadyloop.run.recorder import Recorder
 from steadyloop.run.replay_log import ReplayLog
 from steadyloop.run.seeds import Seeds
@@ -40,7 +41,7 @@ class Transitions:
 
     def __init__(
         self,
-        rank: int,
+        pieces: Pieces,
         seeds: Seeds,
         cursor: Cursor,
         replay_log: ReplayLog,
@@ -56,7 +57,7 @@ class Transitions:
         time_limit: TimeLimit,
         check: ResumeCheck,
     ) -> None:
-        self._rank, self._seeds, self._cursor, self._replay_log = rank, seeds, cursor, replay_log
+        self._pieces, self._seeds, self._cursor, self._replay_log = pieces, seeds, cursor, replay_log
         self._tracked, self._stop, self._recorder, self._checkpointer = tracked, stop, recorder, checkpointer
         self._coordinator, self._fast_forward, self._source = coordinator, fast_forward, source
         self._messages, self._observers = messages, observers
@@ -87,15 +88,16 @@ class Transitions:
             self._at_open[loop.path] = containers_in(self._replay_log.state)
             if outermost:
                 self._source.begin_stage(loop, self._fast_forward.config_changed)
-                self._tracked.adopt_data(frame_variables())
-                adopt_accelerators(self._tracked, frame_variables())
+                self._tracked.adopt_data(variables := frame_variables())
+                adopt_accelerators(self._tracked, variables)
                 self._tracked.note_stage_start(loop.path[0])
+                self._pieces.begin_stage(variables)
                 self._warn_of_set_up()
             if loop.record is not None:
                 self._skip(loop, loop.record)
                 return None
             if kind != "epochs":
-                self._seeds.apply(self._seeds.loop(loop.path, self._rank))
+                self._seeds.apply(self._seeds.loop(loop.path, self._pieces.drawing_rank))
             if cursor.at_goal:
                 self._fast_forward.arrive()
             if outermost and not loop.done:
@@ -154,7 +156,7 @@ class Transitions:
         """In place of the script's lines. What it draws by itself must move on, or the batch would only come later."""
         step = self._cursor.step + 1
         own = 0 if self._seeds.reseeds else int(torch.randint(1 << 62, (), device="cpu"))  # from the script's seed
-        randomness.seed_all(self._seeds.skipped(step, self._rank) ^ own)
+        randomness.seed_all(self._seeds.skipped(step, self._pieces.drawing_rank) ^ own)
         members = list(self._tracked.members.values())
         within = [part for member in members if isinstance(member, Attributes) for part in member.parts().values()]
         within += [member.generator for member in members if isinstance(member, FoundGenerator)]

@@ -203,6 +203,9 @@ class Registry:
     def modules(self) -> dict[str, torch.nn.Module]:
         return {name: module for name, value in self.objects.items() if (module := module_of(value)) is not None}
 
+    def piece_steppers(self) -> dict[str, Stepper]:
+        return {label: x for label, x in self.members.items() if isinstance(x, Stepper) and x.pieces}
+
     def metric_states(self) -> dict[str, Any]:
         """What this rank's torchmetrics objects have accumulated, under a label for each module that has some."""
         return {name + _METRICS: states for name, x in self.modules().items() if (states := metric_states(x))}

@@ -130,7 +130,9 @@ class Visitor(contextlib.ExitStack):
     def _plan(self, span: Span) -> Relaunch:
         if self._command is not None:
             return Relaunch(self._command, Path.cwd(), self.timeline.status, False)
-        return command_of(self.timeline.folder, span.start, self.timeline.status, to_replay=True)
+        # With pieces, one process computes what any number did.
+        start = span.start | ({"world_size": 1} if "pieces" in self.timeline.conditions_of(span.after + 1) else {})
+        return command_of(self.timeline.folder, start, self.timeline.status, to_replay=True)
 
     def _announce(self, point: Point, step: int) -> None:
         seconds, times = 0.0, [x["time"] for x in self.timeline.record["starts"] if type(x.get("time")) is float]

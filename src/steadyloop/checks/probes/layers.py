@@ -45,6 +45,7 @@ class Layers:
         self._before = {key: _some_of(x).clone() for key, x in self._trained.items()}
         self._broken = self._not_finite()
         self._gradients: dict[str, torch.Tensor] = {}
+        self._in_pieces = bool(tracked.piece_steppers())
         self._rates: dict[str, float] = {}
         self._optimizers, self._on_gradient = optimizers, on_gradient
         scalers = (getattr(x, "scaler", x) for x in tracked.members.values())
@@ -65,7 +66,11 @@ class Layers:
     def _note_gradient(self, parameter: torch.Tensor, is_scaled: bool = True) -> None:
         if (gradient := local(parameter.grad)) is not None:
             gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
-            self._gradients[self._names[id(parameter)]] = _norm(gradient) / (self._scale if is_scaled else 1)
+            name, norm = self._names[id(parameter)], _norm(gradient) / (self._scale if is_scaled else 1)
+            # Each piece begins at zero, and counts as a rank does.
+            self._gradients[name] = (
+                norm.hypot(self._gradients[name]) if self._in_pieces and name in self._gradients else norm
+            )
             self._on_gradient(gradient)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
 from steadyloop.checkpoint.shards import local
 from steadyloop.data.batches import fields_of
+from steadyloop.data.pieces import Unjoined
 
 _DEEPEST = 8
 
@@ -39,6 +40,12 @@ def parts_of(value: Any, name: str, count: int | None, depth: int = 0) -> Iterat
         if is_readable(value := local(value)):
             dim = _sample_dim(value, count)
             yield Part(name, value, dim, None if dim is None else range(value.shape[dim]))
+    elif type(value) is Unjoined:
+        start = 0
+        for piece, size in zip(value.parts, value.sizes.values(), strict=False):
+            for part in parts_of(piece, name, size, depth + 1):
+                yield part._replace(places=part.places and [start + place for place in part.places])
+            start += size
     elif depth < _DEEPEST and (samples := _listed(value, count)) is not None:
         for place, sample in enumerate(samples):
             for part in parts_of(sample, name, 0, depth + 1):

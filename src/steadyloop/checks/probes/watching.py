@@ -83,7 +83,8 @@ class _Probes(Observer):
 
     def _note_drawn(self, name: str, batch: Any, cycle: Cycle) -> None:
         indices = cycle.indices
-        self._note_batch(f"next({name})", batch, indices, count_of(batch, AUTO, len(indices or ())) or 0)
+        count = cycle.deals[0].rows if cycle.deals else count_of(batch, AUTO, len(indices or ())) or 0
+        self._note_batch(f"next({name})", batch, indices, count)
 
     def _note_batch(self, name: str, batch: Any, given: Any, count: int) -> None:
         are_numbers = given is not None and all(isinstance(index, numbers.Integral) for index in given)
