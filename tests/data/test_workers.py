@@ -1,9 +1,11 @@
+import gc
 import json
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -116,3 +118,22 @@ def mark_dataset(worker):
 def test_worker_init_fn_sees_the_users_dataset():
     loader = Loader([0], sampler=[0, 0], num_workers=2, worker_init_fn=mark_dataset)
     assert [int(batch) for batch in loader] == [100, 101]
+
+
+class Collecting:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        gc.collect()
+        return [len(self.freed), gc.isenabled()]
+
+
+def test_a_forked_worker_never_frees_the_garbage_of_its_parent():
+    """That of an earlier run holds DDP's reducer, whose threads do not exist in the worker."""
+    data, garbage = Collecting(), Collecting()
+    data.freed, garbage.itself = [], garbage
+    gc.collect()  # It is old now, and stays until the next full collection.
+    weakref.finalize(garbage, data.freed.append, 1)
+    del garbage
+    assert list(Loader(data, None, num_workers=1, multiprocessing_context="fork")) == [[0, True]]

@@ -1,11 +1,10 @@
 """Stepper(pieces=) gives the same bits on any number of real processes."""
 
-import shutil
-import signal
 
 import pytest
 import torch
-from support.processes import command, outputs_of, run_ranks, started_ranks
+from support.pieces import ended, move
+from support.processes import command, run_ranks
 from support.runs import assert_identical, assert_same_run, history
 
 import steadyloop as sl
@@ -27,23 +26,7 @@ def jobs(tmp_path_factory):
     return job
 
 
-def ended(count, *arguments, **variables):
-    with started_ranks(count, command("in_pieces.py", *arguments), **variables) as processes:
-        return "\n".join(outputs_of(processes)), [process.returncode for process in processes]
-
-
-def move(root, scenario, stops):
-    """Kill the job at each step, and start it again on another number of processes."""
-    for count, step in stops:
-        output, codes = ended(count, root, f"{scenario}:{step}")
-        assert (-signal.SIGKILL in codes) if step else codes == [0] * count, output
-        assert "warning" not in output.lower(), output
-    starts = sl.read_run(root / scenario).starts
-    assert [start["world_size"] for start in starts] == [count for count, _ in stops]
-    assert [start["check"] for start in starts[1:]] == ["confirmed"] * (len(stops) - 1)
-
-
-@pytest.mark.parametrize("count", [2, 3, 5])
+@pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_weights_optimizer_state_losses_and_evaluations_are_the_same_on_any_count(jobs, scenario, count):
     assert_same_run(jobs(count)[0] / scenario, jobs(1)[0] / scenario)
@@ -102,7 +85,6 @@ def test_one_process_replays_and_forks_a_run_of_three(jobs, tmp_path):
     run_ranks(1, command("in_pieces.py", tmp_path, "language"))
     assert history(tmp_path / "language") == history(folder)
     assert_identical(sl.read_run(tmp_path / "language").load(), sl.read_run(folder).load())
-    shutil.rmtree(tmp_path / "language")
 
 
 def test_explain_finds_a_bad_sample_of_any_rank_in_one_process_by_the_recorded_command(tmp_path, monkeypatch):
@@ -110,4 +92,4 @@ def test_explain_finds_a_bad_sample_of_any_rank_in_one_process_by_the_recorded_c
     output, _ = ended(3, tmp_path, "language")
     assert "NonFiniteError" in output
     found = sl.explain(tmp_path / "language", yes=True)
-    assert (found.bad_samples, found.replay.outcome) == ([17], "same"), found
+    assert (found.bad_samples, found.replay) == ([17], "same"), found

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import gpu
+from support.pieces import move
 from support.processes import command, outputs_of, run_ranks, started_ranks
 from support.runs import assert_identical, assert_same_run
 
@@ -54,6 +55,15 @@ def test_convolutions_with_a_loss_scale_resume_exactly(assert_resumes_exactly):
 
 def test_two_ranks_under_ddp_resume_exactly(assert_resumes_exactly):
     assert_resumes_exactly(["--group", "gloo"] if shares_one_card() else [], ranks=2)
+
+
+@pytest.mark.parametrize("scenario", ["halves", "vision"])
+def test_pieces_keep_their_bits_when_kills_move_them_between_process_counts(folder, reference, scenario):
+    group = {"GROUP": "gloo"} if gpu.REAL and torch.cuda.device_count() < 4 else {}
+    run_ranks(1, command("in_pieces.py", reference, scenario))
+    move(folder, scenario, [(1, 6), (3, 10), (4, 14), (2, "")] if scenario == "halves" else [(3, 6), (2, "")], **group)
+    assert all(start["device"].startswith("cuda") for start in sl.read_run(folder / scenario).starts)
+    assert_same_run(folder / scenario, reference / scenario)
 
 
 def test_two_ranks_under_fsdp2_resume_exactly(assert_resumes_exactly):

@@ -22,6 +22,7 @@ STEPPERS = {
     "automatic micro-batches": {"micro_batch": "auto"},
     "a Mean": {"mean": True},
     "fused": {"optimizer": functools.partial(torch.optim.AdamW, fused=True)},
+    "pieces": {"pieces": 4, "clip": 1.0, "mean": True},
     "all at once": {"precision": "bf16", "clip": 1.0, "micro_batch": 4, "mean": True},
 }
 LOADERS = {

@@ -88,7 +88,7 @@ class Vision(nn.Module):
 
     def forward(self, x):
         x = self.norm(self.convolve(x)).relu().flatten(1)
-        return self.out(self.seldom(x) if self.rng.random() < 0.1 else x)
+        return self.out(self.seldom(x) if self.rng.random() < 0.05 else x)
 
 
 def images(count):
@@ -198,5 +198,7 @@ def main(root, name, die=None):
 
 
 if __name__ == "__main__":
+    if "GROUP" in os.environ:  # NCCL allows one rank on a GPU.
+        torch.distributed.init_process_group(os.environ["GROUP"])
     for scenario in sys.argv[2:]:
         main(sys.argv[1], *scenario.split(":"))

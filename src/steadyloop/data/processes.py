@@ -7,6 +7,7 @@ saving, for which it needs its workers. So they take no notice of those signals,
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from multiprocessing import connection, context, util
 from multiprocessing.process import BaseProcess
@@ -69,12 +70,19 @@ class _Worker(BaseProcess):
     def start(self) -> None:
         self._orders, sender = multiprocessing.Pipe(duplex=False)
         self._stacks = stacks.line_to_parent()
-        with _signals_held():
+        self._collects = gc.isenabled()
+        with _signals_held(), ExitStack() as stack:
+            if self._collects:
+                gc.disable()  # until `run` has frozen what a fork inherits
+                stack.callback(gc.enable)
             super().start()
             # On exit, multiprocessing runs this before it sends SIGTERM to its daemons and waits for them.
             self._dismiss = util.Finalize(self, _dismiss, (sender, self._orders), exitpriority=20)
 
     def run(self) -> None:
+        gc.freeze()  # Freeing the parent's garbage, such as an earlier run's DDP wrapper, would crash or hang here.
+        if self._collects:
+            gc.enable()
         stacks.answer_on(self._stacks)
         threading.Thread(target=_watch, args=(self._orders, os.getppid()), daemon=True).start()
         try:

@@ -73,7 +73,7 @@ def add_gradients(left: Gradients, right: Gradients) -> Gradients:
 def summed_over_ranks(
     pieces: int, sums: Sequence[Gradients], parameters: Sequence[torch.Tensor]
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each parameter's number and its sum over all pieces, from the `sums` of this rank's subtrees, which it empties.
+    """Each parameter's number and its sum over all pieces, from the `sums` of this rank's subtrees.
 
     Each rank finishes the tree for a slice of the elements, and passes that on. So it sends its own sums and one more.
     """
@@ -87,7 +87,7 @@ def summed_over_ranks(
             *places, padding = row.split([*sizes, len(row) - sum(sizes)])
             padding.zero_()
             for number, place in zip(bucket, places, strict=True):
-                gradient, gradients[number] = gradients[number], None
+                gradient = gradients[number]
                 place.fill_(ABSENT) if gradient is None else place.view(gradient.shape).copy_(gradient)
         whole = _finish(pieces, subtrees, torch.view_as_real(rows).flatten(1) if rows.is_complex() else rows)
         for number, place in zip(bucket, whole.view(rows.dtype)[: sum(sizes)].split(sizes), strict=True):

@@ -55,8 +55,11 @@ def combine(cells: Iterable[Cell]) -> Sum:
     return Sum(total, n, weighted)
 
 
-def reduce_by_name(ranks: Sequence[Mapping[str, Cell]]) -> dict[str, Cell]:
-    """Pool each name over the ranks that gave it. Of media, the lowest rank's is kept."""
+def reduce_by_name(ranks: Sequence[Mapping[str, Cell]], keep_equal: bool = False) -> dict[str, Cell]:
+    """Pool each name over the ranks that gave it. Of media, the lowest rank's is kept.
+
+    `keep_equal` takes a number that all gave as it is, since the mean of three equal ones may be rounded.
+    """
     pooled: dict[str, Cell] = {}
     for cells in ranks:
         for name, cell in cells.items():
@@ -64,6 +67,10 @@ def reduce_by_name(ranks: Sequence[Mapping[str, Cell]]) -> dict[str, Cell]:
                 pooled[name] = cell
             elif not isinstance(cell, Media) and not isinstance(pooled[name], Media):
                 pooled[name] = combine([pooled[name], cell])
+    for name in pooled if keep_equal else ():
+        first, *others = (cells[name] for cells in ranks if name in cells)
+        if isinstance(first, (int, float)) and others.count(first) == len(others):
+            pooled[name] = first
     return pooled
 
 
@@ -194,9 +201,9 @@ class RowBuffer:
         resolve([cells])
         return cells
 
-    def absorb(self, ranks: Sequence[Sequence[Row]]) -> list[dict[str, Any]]:
+    def absorb(self, ranks: Sequence[Sequence[Row]], keep_equal: bool = False) -> list[dict[str, Any]]:
         """Merge the drained rows of all ranks into history rows, and add them to the means."""
-        rows = ranks[0] if len(ranks) == 1 else _merge(ranks)
+        rows = ranks[0] if len(ranks) == 1 else _merge(ranks, keep_equal)
         history, means = [], self.means
         for _, step, epoch, when, cells in rows:
             values: dict[str, Any] = {"step": step, "epoch": epoch, "time": int(when * 1000) / 1000}
@@ -243,9 +250,9 @@ def _share(cell: Sum) -> tuple[float, float]:
     return (cell.total, cell.n) if cell.weighted or not cell.n else (cell.total / cell.n, 1.0)
 
 
-def _merge(ranks: Sequence[Sequence[Row]]) -> list[Row]:
+def _merge(ranks: Sequence[Sequence[Row]], keep_equal: bool) -> list[Row]:
     slots: dict[int, list[Row]] = {}
     for rows in ranks:
         for row in rows:
             slots.setdefault(row[0], []).append(row)
-    return [(*rows[0][:4], reduce_by_name([row[4] for row in rows])) for _, rows in sorted(slots.items())]
+    return [(*rows[0][:4], reduce_by_name([row[4] for row in rows], keep_equal)) for _, rows in sorted(slots.items())]

@@ -149,7 +149,7 @@ class PieceGradients:
         for number, gradient in found:
             if is_used[number]:
                 parameter, by = self._parameters[number], divisor.to(gradient.device)
-                result = gradient if self._setting.processes == 1 else torch.empty_like(parameter)
+                result = torch.empty_like(parameter) if (own := sums[0][number]) is None else own
                 parameter.grad = torch.div(gradient.detach(), by, out=result.detach())
         mean: torch.Tensor = total / nonzero(count)
         return mean if self._parameters[0].dtype == torch.float64 else mean.float()
@@ -161,5 +161,5 @@ class PieceGradients:
         for number, (total, count) in self._losses.items():
             entries |= {number: total, self._pieces + number: count}
         for place, value in entries.items():
-            table[place].fill_(value.reshape(()).to(self._device) if isinstance(value, torch.Tensor) else value)
+            table[place].copy_(value.reshape(())) if isinstance(value, torch.Tensor) else table[place].fill_(value)
         return table

@@ -12,6 +12,7 @@ from steadyloop.folder.probes import Probe
 from steadyloop.metrics.rows import Cell, Row, reduce_by_name
 from steadyloop.run.checkpointer import Checkpointer
 from steadyloop.run.cursor import Cursor, LoopPath
+from steadyloop.run.pieces import Pieces
 from steadyloop.run.recorder import Recorder
 from steadyloop.run.stopping import StopState, StopVote
 
@@ -42,12 +43,14 @@ class Coordinator:
         recorder: Recorder,
         checkpointer: Checkpointer,
         check: ResumeCheck,
+        pieces: Pieces,
         on_cpu: bool,
     ) -> None:
         self.at_step: float = 0
         self.at_time = math.inf
         self._group, self._cursor, self._stop = group, cursor, stop
         self._recorder, self._checkpointer, self._check = recorder, checkpointer, check
+        self._pieces = pieces
         self._seconds = SECONDS_ON_CPU if on_cpu else SECONDS
         self._agreed_step: float = 0
         self._loop = (0, 0)
@@ -111,11 +114,12 @@ class Coordinator:
         self._paces[self._loop] = reports[0].pace
         if reports[0].save:
             self._checkpointer.schedule.ask()
-        written = self._recorder.write([report.rows for report in reports])
+        keep_equal = self._pieces.count is not None
+        written = self._recorder.write([report.rows for report in reports], keep_equal)
         self._check.record([probe for report in reports for probe in report.probes], written, last=last)
         self.plan()
         self._recorder.show()
-        return reduce_by_name([report.cells for report in reports])
+        return reduce_by_name([report.cells for report in reports], keep_equal)
 
     def plan(self) -> None:
         """Fix the next `sync`. One process goes by its clock; several need a step that all know."""

@@ -84,9 +84,9 @@ class Recorder:
             cursor = self._cursor
             self._messages.console.evaluation(cursor.step, cursor.epoch if cursor.in_epochs else None, values)
 
-    def write(self, ranks: Sequence[Sequence[Row]]) -> list[dict[str, Any]]:
+    def write(self, ranks: Sequence[Sequence[Row]], keep_equal: bool = False) -> list[dict[str, Any]]:
         """Merge the drained rows of all ranks, write them, and raise if a loss among them is not finite."""
-        rows = self.rows.absorb(ranks)
+        rows = self.rows.absorb(ranks, keep_equal)
         if self._folder is not None:
             self._folder.append(rows)
             self._unshown += rows

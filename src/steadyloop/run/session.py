@@ -164,7 +164,7 @@ class Session:
             self._job.board,
         )
         self.coordinator = sync = Coordinator(
-            group, cursor, stop, recorder, checkpointer, check, on_cpu=topology.device.type == "cpu"
+            group, cursor, stop, recorder, checkpointer, check, pieces, on_cpu=topology.device.type == "cpu"
         )
         self._fast_forward = forward = FastForward(
             plan, goal, group, cursor, log, tracked, checkpointer, messages, pieces, self._arrived
