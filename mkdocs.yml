@@ -24,6 +24,7 @@ nav:
   - Train at scale:
       - gpu.md
       - Multi-GPU training: several-gpus.md
+      - The same result on any number of GPUs: process-count.md
       - slurm.md
       - spot-instances.md
       - hangs.md

@@ -1,6 +1,5 @@
 """Stepper(pieces=) gives the same bits on any number of real processes."""
 
-
 import pytest
 import torch
 from support.pieces import ended, move

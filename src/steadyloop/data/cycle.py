@@ -45,7 +45,7 @@ class Cycle:
         self._items: Iterator[Item] | None = None
         self._pieces: int | None = None
         self._transfer: Callable[[Any], Any] = unchanged
-        self.deals: deque[Deal] = deque(maxlen=2)  # the latest batches, newest first, if they come in pieces
+        self._deals: deque[Deal] = deque(maxlen=2)  # the latest batches, newest first, if they come in pieces
         self._feed = self._new_feed(self._key, 0, None, None)
 
     def __iter__(self) -> Cycle:
@@ -57,7 +57,7 @@ class Cycle:
         try:
             batch, _, total = next(self._items)
             if self._pieces is not None:
-                self.deals.appendleft(deal := Deal(batch, total, self._transfer))
+                self._deals.appendleft(deal := Deal(batch, total, self._transfer))
                 batch = deal.batch
             else:
                 batch = self._transfer(batch)
@@ -80,12 +80,6 @@ class Cycle:
         if attached != self._attached:
             self._use(self._new_feed(key, self.position, self._feed.state(self.position), attached))
             self._key, self._attached, self._transfer = key, attached, transfer_to(attached[1])
-
-    def deal_in(self, pieces: int | None) -> None:
-        """From the current position on, collate this many pieces of each global batch by themselves."""
-        if pieces != self._pieces:
-            self._pieces = pieces
-            self.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The position, with what `load_state_dict` needs to check it and continue from it."""
@@ -129,3 +123,14 @@ class Cycle:
     def _use(self, feed: Feed) -> None:
         self._feed.close()
         self._feed, self._items = feed, None
+
+
+def deal_in(cycle: Cycle, pieces: int | None) -> None:
+    """From its position on, have a cycle collate this many pieces of each global batch by themselves."""
+    if pieces != cycle._pieces:
+        cycle._pieces = pieces
+        cycle.close()
+
+
+def deals_of(cycle: Cycle) -> list[Deal]:
+    return list(cycle._deals)

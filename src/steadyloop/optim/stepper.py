@@ -55,6 +55,7 @@ class Stepper:
 
     Attributes:
         grad_norm: The latest gradient norm before clipping, as a tensor. None without `clip` and `skip`.
+        pieces: As it was given.
         micro_batch: The micro-batch size in use, or None while batches are not split.
 
     >>> model = nn.Linear(1, 1, bias=False)
@@ -95,7 +96,7 @@ class Stepper:
         self._replicas = Replicas(self._models)
         if micro_batch is not None and any(ddp.static_graph for ddp in self._replicas.ddp):
             raise UsageError("DDP's static_graph=True cannot accumulate gradients. Leave it or micro_batch out.")
-        self.pieces, self.setting = None if pieces is None else whole_number("pieces", pieces, 1), Setting()
+        self.pieces, self._setting = None if pieces is None else whole_number("pieces", pieces, 1), Setting()
         if self.pieces and self._auto:
             raise UsageError(
                 "With pieces, no size may depend on the free memory. Pass a number as micro_batch, or none."
@@ -130,13 +131,13 @@ class Stepper:
         return loss
 
     def _in_pieces(self, pieces: int, loss_fn: LossFn, batch: Any) -> torch.Tensor:
-        if self._replicas.count > self.setting.processes:
+        if self._replicas.count > self._setting.processes:
             raise UsageError(
                 "On several processes, pieces need a run that knows of them. Pass the stepper to run.track."
             )
         parameters, passes = parameters_of(self.optimizer), self._passes(loss_fn)
-        step = PieceGradients(self.setting, pieces, self._models, parameters, passes, self.micro_batch, self._dims)
-        with self.setting.keyed(self._updates + self._skipped) as seed:
+        step = PieceGradients(self._setting, pieces, self._models, parameters, passes, self.micro_batch, self._dims)
+        with self._setting.keyed(self._updates + self._skipped) as seed:
             loss = step.compute(batch, seed)
             seed("update")  # An optimizer that draws must do so alike on all ranks.
             self._update()
@@ -289,6 +290,11 @@ class Stepper:
             self.micro_batch = state["micro_batch"]
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+
+def place(stepper: Stepper, setting: Setting) -> None:
+    """Tell a stepper with pieces of the run that tracks it."""
+    stepper._setting = setting
 
 
 class _Reporting:

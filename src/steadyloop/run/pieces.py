@@ -15,14 +15,14 @@ from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.fingerprints import Taken
 from steadyloop.checks.conditions import left_out_by_pieces
 from steadyloop.data.counting import AUTO, count_of
-from steadyloop.data.cycle import Cycle
+from steadyloop.data.cycle import Cycle, deal_in, deals_of
 from steadyloop.data.generators import Generators
 from steadyloop.data.pieces import Deal, cut
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.wrappers import plain_modules
 from steadyloop.errors import UsageError
 from steadyloop.optim.piecewise import Cut, Seed, Setting, require_piecewise
-from steadyloop.optim.stepper import Stepper
+from steadyloop.optim.stepper import Stepper, place
 from steadyloop.run.cursor import Cursor
 from steadyloop.run.seeds import Seeds
 from steadyloop.run.topology import Topology
@@ -56,13 +56,13 @@ class Pieces:
             raise UsageError(f"The tracked steppers have pieces={counts}, and a batch is cut one way. Make them equal.")
         self.count = counts[0] if counts else None
         for cycle in self._cycles():
-            cycle.deal_in(self.count)
+            deal_in(cycle, self.count)
         if self.count is not None:
             self._require_possible(self.count)
             self._fix_threads()
             self.generators = Generators(dict(self._own_generators()))
             for name, stepper in steppers.items():
-                stepper.setting = _InRun(self, name)
+                place(stepper, _InRun(self, name))
 
     def _require_possible(self, count: int) -> None:
         if self.topology.processes > count:
@@ -99,7 +99,7 @@ class Pieces:
         """An outermost loop opens. Say now what will not be equal."""
         self.adopt()
         for name, value in variables:
-            if type(value) is Stepper and value.pieces and not isinstance(value.setting, _InRun):
+            if type(value) is Stepper and value.pieces and value not in self.tracked.piece_steppers().values():
                 raise UsageError(f"The run must know of the pieces of `{name}`. Add run.track({name}={name}).")
         for text in left_out_by_pieces(self.tracked) if self.count else ():
             self.messages.say_once(f"Despite pieces={self.count}, {text}.")
@@ -108,7 +108,7 @@ class Pieces:
         return [x for x in self.tracked.members.values() if isinstance(x, Cycle)]
 
     def deals(self) -> list[Deal]:
-        return [*filter(None, [self.deal]), *(deal for cycle in self._cycles() for deal in cycle.deals)]
+        return [*filter(None, [self.deal]), *(deal for cycle in self._cycles() for deal in deals_of(cycle))]
 
     @property
     def draw_alike(self) -> bool:
@@ -125,7 +125,7 @@ class Pieces:
 
     def close(self) -> None:
         for stepper in self.tracked.piece_steppers().values():
-            stepper.setting = Setting()
+            place(stepper, Setting())
         if self._threads is not None:
             torch.set_num_threads(self._threads)
 

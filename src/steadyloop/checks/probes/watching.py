@@ -18,7 +18,7 @@ from steadyloop.checks.probes.layers import Layers
 from steadyloop.checks.probes.operations import Tracer
 from steadyloop.checks.probes.samples import Part, measure, parts_of
 from steadyloop.data.counting import AUTO, count_of, handed
-from steadyloop.data.cycle import Cycle
+from steadyloop.data.cycle import Cycle, deals_of
 from steadyloop.distributed.wrappers import plain_modules
 
 
@@ -83,7 +83,7 @@ class _Probes(Observer):
 
     def _note_drawn(self, name: str, batch: Any, cycle: Cycle) -> None:
         indices = cycle.indices
-        count = cycle.deals[0].rows if cycle.deals else count_of(batch, AUTO, len(indices or ())) or 0
+        count = deals[0].rows if (deals := deals_of(cycle)) else count_of(batch, AUTO, len(indices or ())) or 0
         self._note_batch(f"next({name})", batch, indices, count)
 
     def _note_batch(self, name: str, batch: Any, given: Any, count: int) -> None:
