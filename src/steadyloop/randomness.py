@@ -100,14 +100,6 @@ def set_state(state: Mapping[str, Any]) -> None:
             module.set_rng_state(saved["state"].cpu())
 
 
-def mark() -> int:
-    """A number that changes when the global generators draw."""
-    state = get_state()
-    numpy, device = state["numpy"], state.get("accelerator", {"state": state["torch"]})
-    parts = (state["python"]["words"], state["torch"].numpy(), device["state"].numpy())
-    return hash((*(part.tobytes() for part in parts), *(np.asarray(x).tobytes() for x in numpy["state"].values())))
-
-
 def reset_rnn_dropout() -> None:
     """Make the next dropout in cuDNN's LSTM, GRU or RNN follow from the GPU's generator, which is left as it is.
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import types
 
 import pytest
 import torch
@@ -112,12 +113,14 @@ COLLATORS = {
     "square": lambda rows: torch.stack([x[: len(rows)] for x in rows], 1),
     "end to end": lambda rows: {"x": torch.cat(rows), "scale": rows[0].sum().item(), "kind": "text"},
     "listed": lambda rows: (list(rows), [{"size": torch.tensor(len(x))} for x in rows]),
+    "time first, of one length": lambda rows: torch.stack([x[:1].repeat(5) for x in rows], 1),
+    "zipped": lambda rows: tuple(zip(*[(x, x, x) for x in rows], strict=True)),
     "packed": lambda rows: pack_sequence(rows, enforce_sorted=False),
     "dataclass": lambda rows: Named(torch.stack([x[:3] for x in rows]), [str(len(x)) for x in rows], torch.eye(5)),
 }
 
 
-@pytest.mark.parametrize("size", [2, 8, 11])
+@pytest.mark.parametrize("size", [2, 11, 12])
 @pytest.mark.parametrize("collate", COLLATORS.values(), ids=COLLATORS)
 def test_the_loss_function_gets_each_piece_as_it_was_collated(tmp_path, collate, size):
     rows, seen = [torch.arange(3.0 + index % 5) + index for index in range(size)], []
@@ -135,7 +138,14 @@ def test_a_batch_may_be_changed_in_the_loop_but_what_could_not_be_joined_says_so
         stepper = tracked(run, model := nn.Linear(1, 1), pieces=2)
         for x, lengths in run.batches(sl.Loader(rows, 4, collate_fn=COLLATORS["padded"])):
             assert (len(x), lengths.tolist()) == (4, [2, 3, 4, 5])
-            for use in (lambda x: x * 2, lambda x: x[:, 1:], lambda x: x.shape, torch.relu, lambda x: x.to(torch.half)):
+            for use in (
+                lambda x: x * 2,
+                lambda x: x[:, 1:],
+                lambda x: x.shape,
+                torch.relu,
+                lambda x: x != 0,
+                lambda x: x.to(torch.half),
+            ):
                 with pytest.raises(UsageError, match="into the loss function"):
                     use(x)
             with pytest.raises(UsageError, match="has 3 entries"):
@@ -146,6 +156,51 @@ def test_a_batch_may_be_changed_in_the_loop_but_what_could_not_be_joined_says_so
         ((2, 3), [12, 13], [-12, -13], 5),
         ((2, 5), [14, 15], [-14, -15], 5),
     ]
+
+
+def test_a_list_of_images_that_the_loop_has_mapped_is_not_cut_along_their_channels(tmp_path):
+    images, seen = [torch.full((3, 2, 2 + index), index) for index in range(3)], []
+    with quiet_run(tmp_path) as run:
+        stepper = tracked(run, model := nn.Linear(1, 1), pieces=3)
+        for batch in run.batches(sl.Loader(images, 3, collate_fn=list)):
+            stepper(lambda piece: (seen.append(piece), model.weight.sum())[1], [x + 1 for x in batch])
+    assert_identical(seen, [[x + 1] for x in images])
+
+
+def test_samples_that_a_short_batch_of_another_loader_leaves_without_a_piece_get_a_warning(tmp_path):
+    with quiet_run(tmp_path) as run:
+        stepper, cycle = tracked(run, model := nn.Linear(4, 1)), sl.Loader(points(), 8).cycle()
+        run.track(cycle=cycle)
+        for batch in run.batches(sl.Loader(points(2), 4)):
+            with pytest.warns(UserWarning, match="drop_last=True"):
+                stepper(lambda piece: model(piece[1][0]).sum(), (batch, next(cycle)))
+
+
+def test_a_piece_that_counts_no_tokens_and_a_weight_that_is_listed_twice_have_their_gradients():
+    model = nn.Linear(1, 1, bias=False)
+    with pytest.warns(UserWarning, match="duplicate"):
+        stepper = sl.Stepper(model, torch.optim.SGD([model.weight] * 2, lr=0), pieces=2)
+    stepper(lambda x: sl.Mean(model(x).sum(), (x > 1).sum()), torch.tensor([[1.0], [1], [3], [5]]))
+    assert model.weight.grad.item() == (1 + 1 + 3 + 5) / 2
+
+
+def test_stages_with_a_cycle_and_a_stepper_each_resume_exactly_and_in_silence(tmp_path, capsys):
+    def script(folder, die):
+        with quiet_run(folder, save_every=2) as run:
+            cycles, model = [sl.Loader(points(), size).cycle() for size in (7, 12)], small_model()
+            run.track(first=cycles[0], second=cycles[1], model=model)
+            for epoch in run.epochs(2):
+                stepper = tracked(run, model)
+                for _ in run.steps(4):
+                    die_at(run, die)
+                    loss = stepper(
+                        lambda piece: functional.cross_entropy(model(piece[0]), piece[1]), next(cycles[epoch])
+                    )
+                    run.log(loss=loss)
+        return model.state_dict()
+
+    resumes_exactly(script, tmp_path / "a", tmp_path / "b", [5, 7])
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_it_resumes_exactly_around_skipped_steps(tmp_path):
@@ -202,6 +257,18 @@ def sparse(run):
     stepper(lambda x: model(x).sum(), torch.tensor([0, 1]))
 
 
+def wrapped(run):
+    stepper = tracked(run, model := nn.Linear(4, 1))
+    for x, _ in run.batches(sl.Loader(points(), 4)):
+        stepper(lambda piece: model(piece.x).sum(), types.SimpleNamespace(x=x))
+
+
+def drawing_inside(run):
+    stepper, cycle = tracked(run, model := nn.Linear(4, 1)), sl.Loader(points(), 4).cycle()
+    run.track(cycle=cycle)
+    stepper(lambda _: model(next(cycle)[0]).sum(), None)
+
+
 def by_rank(run):
     tracked(run, nn.Linear(4, 1))
     list(run.batches(sl.Loader(points(), 4, sampler=[0, 1], sharded=True)))
@@ -215,6 +282,9 @@ def two_counts(run):
     ("script", "options", "words"),
     [
         (untracked, {}, r"Add run.track\(stepper=stepper\)"),
+        (wrapped, {}, "build that object in the loss function"),
+        (drawing_inside, {}, "Take it in the loop"),
+        (lambda run: tracked(run, nn.Embedding(2, 2, max_norm=1)), {}, "max_norm"),
         (sparse, {}, "sparse=False"),
         (by_rank, {}, "does not split by rank"),
         (two_counts, {}, "Make them equal"),

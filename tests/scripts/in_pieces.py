@@ -110,7 +110,7 @@ def vision(run, alive):
         return functional.cross_entropy(model(x) * scale, y) + 0.1 * model(other).square().mean()
 
     for _ in run.epochs(3):
-        for x, y in run.batches(sl.Loader(images(27), 12, shuffle=True)):
+        for x, y in run.batches(sl.Loader(images(33), 12, shuffle=True)):
             alive()
             run.log(loss=stepper(loss_fn, ((x / 2, y), next(unlabelled))))
     outputs = run.predict(model, sl.Loader(images(11)[0], 7), lambda m, x: m.convolve(x).sum((1, 2, 3)))
@@ -139,9 +139,9 @@ class Stream(IterableDataset):
         return (torch.randn(3) + index for index in range(23))
 
 
-def plain(run, alive, loader, change=lambda x: x):
+def plain(run, alive, loader, change=lambda x: x, momentum=0.9):
     model = run.parallel(nn.Sequential(nn.Linear(3, 9), nn.Dropout(), nn.Linear(9, 1)))
-    opt = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
+    opt = torch.optim.SGD(model.parameters(), lr=0.001, momentum=momentum)
     stepper = sl.Stepper(model, opt, pieces=PIECES)
     run.track(model=model, opt=opt, stepper=stepper)
     for x in run.batches(loader, steps=7):
@@ -167,7 +167,9 @@ def dropping(run, alive):
 
 def centred(run, alive):
     """A mistake: the batch's mean is that of one rank's share."""
-    plain(run, alive, sl.Loader(torch.randn(64, 3), 16), lambda x: x - x.mean())
+    plain(
+        run, alive, sl.Loader(torch.randn(64, 3), 16), lambda x: x - x.mean(), momentum=0
+    )  # Only the weights show it.
 
 
 def own_batches(run, alive):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,10 @@ from steadyloop.checkpoint.optimizers import parameters_of
 from steadyloop.config.snapshot import differences
 from steadyloop.distributed.wrappers import plain_modules
 from steadyloop.metrics.torch_metrics import is_metric
-from steadyloop.state.registry import Registry
+from steadyloop.state.registry import Carried, Registry
 
 PROCESSES, PIECES = "process count", "pieces"
+THREADS_GIVEN = "OMP_NUM_THREADS"  # With pieces: what decided the set-up's thread count, for a replay to do the same.
 
 
 def fixed_conditions(
@@ -40,9 +42,17 @@ def current_conditions(fixed: Mapping[str, Any], tracked: Registry) -> dict[str,
         **({"cuDNN's dropout state": "reset at each step"} if resets else {}),
         **({PIECES: max(x.pieces or 0 for x in steppers)} if steppers and not _stepped_otherwise(tracked) else {}),
         **({"micro_batch": sizes} if any(sizes := [x.micro_batch or 0 for x in steppers]) else {}),
+        **({THREADS_GIVEN: os.environ.get(THREADS_GIVEN, "")} if steppers else {}),
         "thread count": torch.get_num_threads(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
+
+
+def with_pieces_to_come(now: Mapping[str, Any], saved: Mapping[str, Any], tracked: Registry) -> dict[str, Any]:
+    """At the top of the script, or of an epoch that builds its objects, the stepper is yet to be tracked."""
+    is_early = not tracked.objects or any(isinstance(x, Carried) for x in tracked.objects.values())
+    keys = (PIECES, "micro_batch", "thread count") if is_early and PIECES in saved and PIECES not in now else ()
+    return {**now, **{key: saved[key] for key in keys if key in saved}}
 
 
 def _stepped_otherwise(tracked: Registry) -> list[str]:
@@ -71,7 +81,8 @@ def left_out_by_pieces(tracked: Registry) -> list[str]:
 def that_matter(saved: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Both, without the process count if equal pieces make up for it."""
     is_free = saved.get(PIECES) is not None and saved[PIECES] == now.get(PIECES)
-    one, other = ({key: x for key, x in side.items() if key != PROCESSES or not is_free} for side in (saved, now))
+    left_out = (THREADS_GIVEN, PROCESSES) if is_free else (THREADS_GIVEN,)
+    one, other = ({key: x for key, x in side.items() if key not in left_out} for side in (saved, now))
     return one, other
 
 

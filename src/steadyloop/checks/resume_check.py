@@ -14,7 +14,15 @@ from typing import Any
 from steadyloop.checkpoint.fingerprints import Fingerprint, Taken, stored_prints
 from steadyloop.checkpoint.frozen import frozen_fingerprint, frozen_weights_differ
 from steadyloop.checks.changing import ChangingObjects
-from steadyloop.checks.conditions import PIECES, PROCESSES, current_conditions, inexact_reasons, shares_of, that_matter
+from steadyloop.checks.conditions import (
+    PIECES,
+    PROCESSES,
+    current_conditions,
+    inexact_reasons,
+    shares_of,
+    that_matter,
+    with_pieces_to_come,
+)
 from steadyloop.checks.observers import Observer
 from steadyloop.checks.state_prints import FROZEN, LOOSE, NOTED, StatePrints, read_all
 from steadyloop.checks.verdict import BATCH, Circumstances, Comparison, Difference, Verdict, compare
@@ -199,8 +207,11 @@ class ResumeCheck(Observer):
         assert self._folder is not None and self._evidence is not None
         starts, step = self._folder.record["starts"] if self._folder.record else [], self.run.position.step
         now = current_conditions(self._conditions, self.run.tracked)
-        header = {"config": self._config ^ self.run.seed % (1 << 32), "conditions": now}
         self._earlier = earlier = self._evidence.read(step, self._mark)
+        was = resumed.meta["conditions"] if resumed else now
+        was = earlier.header["conditions"] if earlier.probes and earlier.header else was
+        now = with_pieces_to_come(now, was, self.run.tracked)
+        header = {"config": self._config ^ self.run.seed % (1 << 32), "conditions": now}
         has_gap = not earlier.probes and any(row["step"] > step for row in history.rows_in(earlier.rows))
         self._is_missing = (earlier.header is None or has_gap) and resumed is not None and resumed.prints is not None
         if self._judge is not None:
@@ -209,8 +220,6 @@ class ResumeCheck(Observer):
         if not starts or (resumed is not None and resumed.prints is None):
             self._evidence.begin(header, Earlier())
             return None
-        was = resumed.meta["conditions"] if resumed else now
-        was = earlier.header["conditions"] if earlier.probes and earlier.header else was
         other = [key for key in {**that_matter(was, now)[0], PIECES: 0} if was.get(key) != now.get(key)]
         known = Circumstances(
             allowed=changed or bool(earlier.probes and earlier.header and earlier.header["config"] != header["config"]),

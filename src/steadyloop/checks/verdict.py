@@ -47,9 +47,15 @@ class Circumstances:
     command: str = ""
 
 
+def _are_comparable(*kinds: str) -> bool:
+    """One process has the model that several have under DDP. FSDP2 leaves each rank only a part of it."""
+    is_replicated = "DistributedDataParallel" in kinds and not any(kind.startswith("FSDP") for kind in kinds)
+    return is_replicated or kinds[0] == kinds[1]
+
+
 def compare(name: str, was: Fingerprint, now: Fingerprint) -> tuple[bool, str] | None:
     """If two fingerprints differ: whether that decides the verdict, and both values."""
-    if was["kind"] != now["kind"] or (was["bits"], was["plain"]) == (now["bits"], now["plain"]):
+    if not _are_comparable(was["kind"], now["kind"]) or (was["bits"], was["plain"]) == (now["bits"], now["plain"]):
         return None
     decides = not name.startswith(NOTED) and (was["bits"] != now["bits"] or not name.startswith(LOOSE))
     pairs = [(f"{key} ", text, now["values"].get(key, "absent")) for key, text in was["values"].items()]

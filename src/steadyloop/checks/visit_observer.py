@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from steadyloop.checkpoint.fingerprints import Fingerprint
-from steadyloop.checks.conditions import inexact_reasons, shares_of
+from steadyloop.checks.conditions import inexact_reasons, shares_of, with_pieces_to_come
 from steadyloop.checks.debugger import break_in_loop
 from steadyloop.checks.observers import ObservedRun, Observer, Request
 from steadyloop.checks.replay_verdict import ReplayComparison
@@ -116,6 +116,7 @@ class VisitObserver(Observer, Judge):
     ) -> list[int]:
         _, probes = read_probes(self._root, 0)
         was = {**conditions, **self._orders["conditions"]}
+        conditions = with_pieces_to_come(conditions, was, self.run.tracked)
         known = Circumstances(rounding=inexact_reasons(was, conditions), **shares_of(was, conditions))
         rows, step = history.read_history(self._root), self.run.position.step
         self._comparison = ReplayComparison(

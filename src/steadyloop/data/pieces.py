@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -9,13 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadyloop import randomness
-from steadyloop.data.batches import SCALARS, check_depth, fields_of, is_column, map_leaves, rebuild, to_device
+from steadyloop.data.batches import (
+    SCALARS,
+    batch_size,
+    check_depth,
+    fields_of,
+    is_column,
+    map_leaves,
+    rebuild,
+    to_device,
+)
 from steadyloop.data.counting import AUTO, Count, holds_samples, knows_count, length_of, part_of, visit
 from steadyloop.data.plan import Collated
+from steadyloop.data.reach import attributes_of
 from steadyloop.errors import UsageError
 
 _MOVE_IT = "Pass it to the stepper as it is, and move what you do with it into the loss function."
+_serials = itertools.count()
 
 
 class Unjoined:
@@ -44,7 +56,8 @@ class Unjoined:
         )
 
     __getattr__ = __getitem__ = __iter__ = __float__ = __add__ = __sub__ = __mul__ = __truediv__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __lt__ = __gt__ = __neg__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __lt__ = __gt__ = __neg__ = __eq__ = __ne__ = _refuse
+    __hash__ = object.__hash__
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
@@ -65,13 +78,13 @@ class Deal:
         sizes = list(self.sizes.values())
         if not parts and collated.stand_in is not None:
             parts, sizes = [collated.stand_in], [1]
-        self.rows = sum(sizes)
-        self._leaves: dict[int, tuple[Any, bool]] = {}  # each with whether it has the samples along its first dimension
-        self.batch = self._join(parts, sizes, 0) if parts else self._note(None, False)
-        self.draws = randomness.mark()
+        self.rows = Count.of(sum(sizes), has_lists=any(getattr(size, "has_lists", False) for size in sizes))
+        self._leaves: dict[int, tuple[Any, int | None]] = {}  # each with the dimension along which it was joined
+        self.batch = self._join(parts, sizes, 0) if parts else self._note(None, None)
+        self.serial = next(_serials)
 
-    def _note(self, leaf: Any, is_joined: bool) -> Any:
-        self._leaves[id(leaf)] = leaf, is_joined
+    def _note(self, leaf: Any, dim: int | None) -> Any:
+        self._leaves[id(leaf)] = leaf, dim
         return leaf
 
     def _join(self, parts: list[Any], sizes: list[int], depth: int) -> Any:
@@ -79,23 +92,29 @@ class Deal:
         first = parts[0]
         if all(type(part) is type(first) for part in parts):
             parts = [part.contiguous() if _is_dense(part) else part for part in parts]
-            if all(map(_has_rows, parts, sizes)) and (joined := _concatenated(parts)) is not None:
-                return self._note(joined, True)
+            for dim in (0, 1):
+                if all(map(_has_samples, parts, sizes, itertools.repeat(dim))) and _fit(parts, dim):
+                    return self._note(_concatenated(parts, dim), dim)
             fields = [None if is_column(part) or knows_count(part) else fields_of(part) for part in parts]
             if fields[0] and all(x is not None and x.keys() == fields[0].keys() for x in fields):
                 joined = {key: self._join([(x or {})[key] for x in fields], sizes, depth + 1) for key in fields[0]}
                 return rebuild(first, joined)
             if len(parts) == 1 or (isinstance(first, (str, int, type(None))) and parts.count(first) == len(parts)):
-                return self._note(parts[0], False)
+                return self._note(parts[0], None)
         return Unjoined(parts, self)
 
     def has_made(self, leaf: Any) -> bool:
         return id(leaf) in self._leaves
 
+    def dim_of(self, made: Any) -> int:
+        """Where the samples are in what the script has made from this batch."""
+        is_time_first = any(dim == 1 for _, dim in self._leaves.values())
+        return int(is_time_first and getattr(made, "shape", ())[1:2] == (self.rows,))
+
     def parts_of(self, leaf: Any, dim: int | None) -> list[Any]:
         """`dim` counts only for what the script has made."""
         if self.has_made(leaf):
-            dim = 0 if self._leaves[id(leaf)][1] else None
+            dim = self._leaves[id(leaf)][1]
         bounds = np.cumsum([0, *self.sizes.values()]).tolist()
         return [leaf if dim is None else part_of(leaf, dim, *bounds[i : i + 2]) for i in range(len(self.sizes))]
 
@@ -104,19 +123,40 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def _has_rows(value: Any, size: int) -> bool:
+def _has_samples(value: Any, size: int, dim: int) -> bool:
     if _is_dense(value) or isinstance(value, np.ndarray):
-        return bool(value.shape[:1] == (size,)) and not (getattr(size, "is_time_first", False) and value.ndim > 1)
-    is_listed = type(value) in (list, tuple) and len(value) == size
-    return is_listed and (is_column(value) or (getattr(size, "has_lists", False) and holds_samples(value, size)))
+        is_other = dim == 0 and value.ndim > 1 and getattr(size, "is_time_first", False)
+        return bool(value.shape[dim : dim + 1] == (size,)) and not is_other
+    is_listed = not dim and type(value) in (list, tuple) and len(value) == size
+    return is_listed and (is_column(value) or (getattr(size, "has_lists", False) and _lists_samples(value, size)))
 
 
-def _concatenated(parts: list[Any]) -> Any:
+def _lists_samples(value: Any, count: int) -> bool:
+    """As many fields as samples, each with an item for every sample, are still fields."""
+    return holds_samples(value, count) and not all(type(x) in (list, tuple) and len(x) == count for x in value)
+
+
+def _fit(parts: list[Any], dim: int) -> bool:
+    arrays = () if isinstance(parts[0], (list, tuple)) else parts
+    return len({(x.shape[:dim], x.shape[dim + 1 :], x.dtype) for x in arrays}) <= 1
+
+
+def _concatenated(parts: list[Any], dim: int) -> Any:
     if isinstance(first := parts[0], (list, tuple)):
         return type(first)(item for part in parts for item in part)
-    if len({(part.shape[1:], part.dtype) for part in parts}) > 1:
-        return None
-    return first if len(parts) == 1 else torch.cat(parts) if isinstance(first, Tensor) else np.concatenate(parts)
+    join: Any = torch.cat if isinstance(first, Tensor) else np.concatenate
+    return first if len(parts) == 1 else join(parts, dim)
+
+
+def require_shared(value: Any) -> Any:
+    """Refuse to give every piece an object that may hold the samples of all."""
+    held = {} if isinstance(value, (Tensor, torch.nn.Module, type)) else attributes_of(value) or {}
+    if any(type(x) is Unjoined or batch_size(x) is not None for x in held.values()):
+        raise UsageError(
+            f"Cannot cut a {type(value).__name__} into pieces. Pass the stepper tensors in tuples, dicts or "
+            "dataclasses, and build that object in the loss function or the collator."
+        )
+    return value
 
 
 class _Slot:
@@ -140,7 +180,7 @@ def cut(batch: Any, deals: Sequence[Deal], dims: Any) -> list[tuple[int, Any, in
     def is_leaf(value: Any) -> bool:
         if is_known(value) or is_column(value) or knows_count(value):
             return True
-        is_listed = any(holds_samples(value, Count(deal.rows)) for deal in deals)
+        is_listed = any(_lists_samples(value, deal.rows) for deal in deals)
         return is_listed and not any(map(is_known, value))
 
     def slot(value: Any, dim: int | None) -> Any:
@@ -150,14 +190,16 @@ def cut(batch: Any, deals: Sequence[Deal], dims: Any) -> list[tuple[int, Any, in
         if is_known(value):
             deal = next(deal for deal in deals if deal.has_made(value))
         elif dim is None:
-            return value
+            return require_shared(value) if dims == AUTO else value
+        elif dims == AUTO and (found := next((deal for deal in deals if deal.dim_of(value)), None)) is not None:
+            deal, dim = found, 1
         elif (found := next((deal for deal in deals if deal.rows == length_of(value, dim)), None)) is not None:
             deal = found
         else:
             raise UsageError(
                 f"Cannot cut this batch into its pieces: a {type(value).__name__} in it has {length_of(value, dim)} "
-                "entries, which is not one for each sample that the loader gave this rank. Make it inside the loss "
-                "function, or say with batch_dim= where its samples are, or that all share it."
+                "entries, which is not one for each sample that run.batches or a tracked cycle gave this rank. "
+                "Make it inside the loss function, or say with batch_dim= where its samples are, or that all share it."
             )
         used.append(deal.sizes)
         return _Slot(deal.sizes, deal.parts_of(value, dim))
@@ -169,6 +211,12 @@ def cut(batch: Any, deals: Sequence[Deal], dims: Any) -> list[tuple[int, Any, in
         form = map_leaves(form, lambda value: slot(value, None), is_known)
     if not used:
         return None
+    if any(sizes.keys() != used[0].keys() for sizes in used):
+        warnings.warn(
+            "The stepper has got batches of two loaders, and one is too short to fill every piece. The other's samples "
+            "in those pieces are left out. Pass drop_last=True to the loaders.",
+            stacklevel=2,
+        )
 
     def piece(number: int) -> Any:
         return map_leaves(form, lambda x: x.parts[number] if type(x) is _Slot else x, lambda x: type(x) is _Slot)

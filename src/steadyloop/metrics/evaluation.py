@@ -19,6 +19,7 @@ from steadyloop.data.adapt import as_loader
 from steadyloop.data.batches import concatenate, fields_of, is_column, to_device
 from steadyloop.data.counting import planned, trusted
 from steadyloop.data.feed import Feed, hand_over
+from steadyloop.data.generators import Generators
 from steadyloop.data.native import is_native
 from steadyloop.data.plain_pass import PlainPass
 from steadyloop.data.plan import Collated, Item
@@ -84,14 +85,22 @@ class Evaluator:
     """One pass over a loader by the ranks of a group, with all randomness drawn from a key."""
 
     def __init__(
-        self, group: Group, device: Device, key: int, stride: int = 1, reseed: bool = True, pieces: int | None = None
+        self,
+        group: Group,
+        device: Device,
+        key: int,
+        stride: int = 1,
+        reseed: bool = True,
+        pieces: int | None = None,
+        generators: Generators | None = None,
     ) -> None:
         """Each `stride` ranks in a row hold one model. They get the same batches, which count on the first.
 
         Without `reseed`, the pass draws from the global generators as a plain loop over the loader would. With
         `pieces`, each is scored by itself and summed in a fixed order, so the result is the same on any process count.
+        The `generators` are then seeded for each.
         """
-        self._reseed, self._pieces = reseed, pieces
+        self._reseed, self._pieces, self._generators = reseed, pieces, generators or Generators()
         self._group, self._device, self._key, self._stride = group, device, key, stride
 
     def means(self, model: Any, loader: Any, score: Score, steps: int | None) -> dict[str, float]:
@@ -181,7 +190,7 @@ class Evaluator:
             contextlib.closing(feed),
             _main_ranks_buffers(modules, self._group),
             eval_mode(modules),
-            contextlib.nullcontext() if plain else randomness.forked(randomness.derive(self._key, rank)),
+            contextlib.nullcontext() if plain else self._generators.borrowed(randomness.derive(self._key, rank)),
             torch.no_grad(),
         ):
             for place, batch, size in self._parts(itertools.islice(feed, steps)):
@@ -208,7 +217,7 @@ class Evaluator:
                 yield (index, 0), batch, size
                 continue
             for number, piece, count in zip(batch.numbers, batch.batches, batch.sizes, strict=True):
-                randomness.seed_cpu(key := randomness.derive(self._key, "piece", index, number))
+                self._generators.seed(key := randomness.derive(self._key, "piece", index, number))
                 randomness.seed_accelerator(key)
                 yield (index, number), piece, count
 

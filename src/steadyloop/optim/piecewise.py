@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from steadyloop.data.batches import map_leaves
 from steadyloop.data.counting import AUTO, HOW_TO_SAY, can_slice, count_of, handed, sliced, trusted
-from steadyloop.data.pieces import own_copy
+from steadyloop.data.pieces import own_copy, require_shared
 from steadyloop.data.plan import Share
 from steadyloop.distributed.parallel import is_sharded
 from steadyloop.distributed.tree import Gradients, Node, add_gradients, owned, summed_over_ranks
@@ -22,6 +24,8 @@ from steadyloop.optim.buffers import Buffers
 from steadyloop.optim.replicas import Replicas
 
 Seed = Callable[[int | str], None]
+
+open_runs: weakref.WeakSet[Any] = weakref.WeakSet()  # While there is one, a stepper with pieces must be tracked.
 
 
 class Cut(NamedTuple):
@@ -47,6 +51,7 @@ class Setting:
         """Take this rank's pieces from a global batch. One without samples, such as None, goes to every piece."""
         own = owned(pieces, self.rank, self.processes)
         if (total := count_of(batch, AUTO if batch is None else dims, handed.size)) is None:
+            map_leaves(batch, require_shared, torch.is_tensor)
             return Cut([(number, batch, 1) for number in own], 1)
         if not can_slice(batch, dims, handed.size, whole_objects=True):
             raise UsageError(f"Cannot cut this {type(batch).__name__} into pieces. {HOW_TO_SAY}")
@@ -63,6 +68,8 @@ def require_piecewise(model: nn.Module) -> None:
         cause = "a sharded model adds its gradients in an order that depends on the process count. Leave out shard"
     elif any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules()):
         cause = "SyncBatchNorm's statistics depend on the process count. Use BatchNorm or GroupNorm"
+    elif any(isinstance(x, (nn.Embedding, nn.EmbeddingBag)) and x.max_norm is not None for x in model.modules()):
+        cause = "an embedding's max_norm changes the rows that one rank reads. Clip them after the step instead"
     elif any(ddp.static_graph or ddp.parameters_to_ignore or ddp.mixed_precision for ddp in replicas.ddp):
         cause = "DDP cannot have static_graph, mixed_precision or parameters to ignore. Leave those out"
     else:
@@ -86,7 +93,7 @@ class PieceGradients:
         self._setting, self._pieces, self._passes = setting, pieces, passes
         self._micro_batch, self._dims = micro_batch, dims
         self._models = [*models, *setting.modules()]
-        self._parameters = [x for x in parameters if x.requires_grad]
+        self._parameters = [x for x in dict.fromkeys(parameters) if x.requires_grad]
         self._device = parameters[0].device
         self._own = owned(pieces, setting.rank, setting.processes)
         self._losses: dict[int, tuple[Any, Any]] = {}  # each piece's sum and count
@@ -124,7 +131,7 @@ class PieceGradients:
         attempt.run(
             [(piece, size)] if is_whole else split(piece, self._micro_batch, self._dims), pad=False, alone=False
         )
-        self._losses[number], weight = (attempt.total, attempt.count), attempt.count / usual
+        self._losses[number], weight = (attempt.total, attempt.count), nonzero(attempt.count) / usual
         gradients = [parameter.grad for parameter in self._parameters]
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = None

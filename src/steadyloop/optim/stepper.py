@@ -20,7 +20,7 @@ from steadyloop.errors import ArgumentTypeError, OutOfMemoryError, UsageError, i
 from steadyloop.metrics.mean import Mean
 from steadyloop.optim.accumulation import Accumulation, LossFn, check_loss, split
 from steadyloop.optim.clipping import clip_gradients
-from steadyloop.optim.piecewise import PieceGradients, Setting, require_piecewise
+from steadyloop.optim.piecewise import PieceGradients, Setting, open_runs, require_piecewise
 from steadyloop.optim.replicas import Replicas
 
 _PRECISIONS: dict[Any, torch.dtype | None] = {
@@ -131,9 +131,9 @@ class Stepper:
         return loss
 
     def _in_pieces(self, pieces: int, loss_fn: LossFn, batch: Any) -> torch.Tensor:
-        if self._replicas.count > self._setting.processes:
+        if type(self._setting) is Setting and (open_runs or self._replicas.count > 1):
             raise UsageError(
-                "On several processes, pieces need a run that knows of them. Pass the stepper to run.track."
+                "A run must know of the pieces, to share them out and seed them. Add run.track(stepper=stepper)."
             )
         parameters, passes = parameters_of(self.optimizer), self._passes(loss_fn)
         step = PieceGradients(self._setting, pieces, self._models, parameters, passes, self.micro_batch, self._dims)

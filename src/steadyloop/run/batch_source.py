@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -148,7 +148,13 @@ class BatchSource:
         move = transfer_to(self._topology.device)
         for collated, size, total in items:
             self._pieces.deal = deal = Deal(collated, total, move)
+            self._pieces.begin_step()
             yield deal.batch, size, total
+
+    def steps(self, indices: Iterable[int]) -> Iterator[Item]:
+        for index in indices:
+            self._pieces.begin_step()
+            yield index, 0, 0
 
     def _heeding_workers(self, items: Iterator[Item]) -> Iterator[Item]:
         for item in items:

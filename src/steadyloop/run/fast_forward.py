@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from steadyloop.checks.conditions import current_conditions, inexact_reasons
+from steadyloop.checks.conditions import current_conditions, inexact_reasons, with_pieces_to_come
 from steadyloop.data.cycle import Cycle
 from steadyloop.data.sampler_state import Stateful
 from steadyloop.distributed.group import Group
@@ -145,6 +145,7 @@ class FastForward:
         if new := [name for name in objects if name not in goal.meta["objects"] and not self._came_along(name)]:
             say(f"The checkpoint has nothing for {new}, which start fresh.")
         now = current_conditions(self._checkpointer.conditions, self._tracked)
+        now = with_pieces_to_come(now, goal.meta["conditions"], self._tracked)
         if reasons := inexact_reasons(goal.meta["conditions"], now):
             say("From here the run is no longer exact bit for bit:\n" + "\n".join(reasons), "warning")
 

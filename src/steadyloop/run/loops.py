@@ -77,7 +77,7 @@ class Loops:
         loop = self._transitions.open("steps", count)
         if loop is not None:
             indices = itertools.count(loop.done) if count is None else range(loop.done, count)
-            yield from self._iterate(loop, ((index, 0, 0) for index in indices), math.inf if count is None else count)
+            yield from self._iterate(loop, self._source.steps(indices), math.inf if count is None else count)
 
     def batches(self, given: Any, steps: int | None) -> Generator[Any, None, None]:
         loop = self._transitions.open("batches", steps, self._source.signature(given, steps))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from steadyloop import randomness
 from steadyloop.checkpoint.attributes import Attributes
 from steadyloop.checkpoint.fingerprints import Taken
 from steadyloop.checks.conditions import left_out_by_pieces
+from steadyloop.data.batches import is_column, map_leaves
 from steadyloop.data.counting import AUTO, count_of
 from steadyloop.data.cycle import Cycle, deal_in, deals_of
 from steadyloop.data.generators import Generators
@@ -21,8 +23,8 @@ from steadyloop.data.pieces import Deal, cut
 from steadyloop.distributed.group import Group
 from steadyloop.distributed.wrappers import plain_modules
 from steadyloop.errors import UsageError
-from steadyloop.optim.piecewise import Cut, Seed, Setting, require_piecewise
-from steadyloop.optim.stepper import Stepper, place
+from steadyloop.optim.piecewise import Cut, Seed, Setting, open_runs, require_piecewise
+from steadyloop.optim.stepper import place
 from steadyloop.run.cursor import Cursor
 from steadyloop.run.seeds import Seeds
 from steadyloop.run.topology import Topology
@@ -30,7 +32,7 @@ from steadyloop.state.registry import Registry
 from steadyloop.trackers.messages import Messages
 
 _DREW = (
-    "The script has drawn random numbers between getting a batch and passing it to the stepper. Each rank draws its "
+    "The script has drawn random numbers in a step, before calling the stepper. Each rank draws its "
     "own, so the weights will depend on the process count. Move the draws into the loss function or the collator."
 )
 
@@ -47,6 +49,8 @@ class Pieces:
         self.tracked, self.messages = tracked, messages
         self.generators = Generators()
         self._threads: int | None = None  # as they were
+        self._draws: bytes | None = None  # the generators' states as this step began
+        open_runs.add(self)
 
     def adopt(self) -> None:
         """Call it when the tracked objects may have changed."""
@@ -55,12 +59,12 @@ class Pieces:
         if len(counts) > 1:
             raise UsageError(f"The tracked steppers have pieces={counts}, and a batch is cut one way. Make them equal.")
         self.count = counts[0] if counts else None
-        for cycle in self._cycles():
+        for cycle in self.cycles():
             deal_in(cycle, self.count)
+        self.generators = Generators(dict(self._own_generators()) if self.count else {})
         if self.count is not None:
             self._require_possible(self.count)
             self._fix_threads()
-            self.generators = Generators(dict(self._own_generators()))
             for name, stepper in steppers.items():
                 place(stepper, _InRun(self, name))
 
@@ -82,7 +86,8 @@ class Pieces:
         if (wanted := max(1, int(given)) if given.isdecimal() else 1) != torch.get_num_threads():
             self.messages.say_once(
                 f"With pieces, torch uses {wanted} CPU thread{'s' * (wanted > 1)} instead of {torch.get_num_threads()}"
-                ", since sums depend on that too. For another count, give every start the same OMP_NUM_THREADS."
+                " from here on, since sums depend on that too. To cover the script's set-up as well, or for another "
+                "count, give every start the same OMP_NUM_THREADS."
             )
             self._threads = self._threads or torch.get_num_threads()
             torch.set_num_threads(wanted)
@@ -95,27 +100,37 @@ class Pieces:
             for path, layer in plain_modules(module, name):
                 yield from ((f"{path}.{k}", x) for k, x in vars(layer).items() if isinstance(x, randomness.GENERATORS))
 
-    def begin_stage(self, variables: Iterable[tuple[str, Any]]) -> None:
+    def begin_stage(self) -> None:
         """An outermost loop opens. Say now what will not be equal."""
         self.adopt()
-        for name, value in variables:
-            if type(value) is Stepper and value.pieces and value not in self.tracked.piece_steppers().values():
-                raise UsageError(f"The run must know of the pieces of `{name}`. Add run.track({name}={name}).")
         for text in left_out_by_pieces(self.tracked) if self.count else ():
             self.messages.say_once(f"Despite pieces={self.count}, {text}.")
 
-    def _cycles(self) -> list[Cycle]:
+    def cycles(self) -> list[Cycle]:
         return [x for x in self.tracked.members.values() if isinstance(x, Cycle)]
 
     def deals(self) -> list[Deal]:
-        return [*filter(None, [self.deal]), *(deal for cycle in self._cycles() for deal in deals_of(cycle))]
+        """The loop's own, and then the newest."""
+        drawn = sorted((deal for cycle in self.cycles() for deal in deals_of(cycle)), key=lambda deal: -deal.serial)
+        return [*filter(None, [self.deal]), *drawn]
+
+    def begin_step(self) -> None:
+        self._draws = None if self.count is None or self.draw_alike else self._states()
+
+    def warn_of_draws(self) -> None:
+        if self._draws is not None and self.cursor.in_steps and self._draws != self._states():
+            self.messages.warn_once(_DREW)
+
+    def _states(self) -> bytes:
+        states = [randomness.get_state(), self.generators.stored_state()]
+        return pickle.dumps(map_leaves(states, lambda x: x.numpy() if torch.is_tensor(x) else x, is_column))
 
     @property
     def draw_alike(self) -> bool:
         """Whether all ranks have the same generators now. A batch that a script draws is then the global batch."""
         loop = self.cursor.inner or self.cursor.outer
         return self.count is not None and not (
-            loop and loop.kind != "epochs" and (loop.kind == "batches" or self._cycles())
+            loop and loop.kind != "epochs" and (loop.kind == "batches" or self.cycles())
         )
 
     @property
@@ -124,6 +139,7 @@ class Pieces:
         return 0 if self.draw_alike else self.topology.share
 
     def close(self) -> None:
+        open_runs.discard(self)
         for stepper in self.tracked.piece_steppers().values():
             place(stepper, Setting())
         if self._threads is not None:
@@ -136,14 +152,13 @@ class _InRun(Setting):
         self._run, self._name, self._whole_batches = pieces, name, 0
 
     def modules(self) -> list[nn.Module]:
-        found = self._run.tracked.modules().values()
-        return [x for x in found if x.training or any(parameter.requires_grad for parameter in x.parameters())]
+        return list(self._run.tracked.modules().values())
 
     @contextlib.contextmanager
     def keyed(self, call: int) -> Iterator[Seed]:
         run = self._run
-        if not run.draw_alike and (deals := run.deals()) and deals[0].draws != randomness.mark():
-            run.messages.warn_once(_DREW)
+        run.warn_of_draws()
+        positions = [cycle.position for cycle in run.cycles()]
 
         def seed(part: int | str) -> None:
             run.generators.seed(key := run.seeds.piece(self._name, run.cursor.step, call, part))
@@ -151,12 +166,19 @@ class _InRun(Setting):
 
         with run.generators.borrowed():
             yield seed
+        if positions != [cycle.position for cycle in run.cycles()]:
+            raise UsageError(
+                "The loss function has taken a batch from a cycle, which each rank would do once for each of its "
+                "pieces. Take it in the loop, and pass it on: stepper(loss_fn, (batch, next(cycle)))."
+            )
 
     def cut(self, batch: Any, pieces: int, dims: Any) -> Cut:
         run = self._run
         if (deals := run.deals()) or not run.draw_alike:
             if (found := cut(batch, deals, dims if batch is not None else AUTO)) is not None:
-                return Cut(found, -(-deals[0].total // pieces))
+                # Not by the batches that a cycle has given, of which a resume knows nothing.
+                total = run.deal.total if run.deal else run.cycles()[0].loader.batch_size or 1
+                return Cut(found, -(-total // pieces))
         elif self.processes > 1 and count_of(batch, dims if batch is not None else AUTO) is not None:
             self._whole_batches += 1
             if self._whole_batches.bit_count() == 1:

@@ -526,7 +526,13 @@ class Run:
             key = session.seeds.evaluation(call, self._cursor.segment, self.step, repeat)
             with session.recorder.stopwatch.timing("evaluation"):
                 evaluator = Evaluator(
-                    self._group, self.device, key, self._topology.stride, self._options.reseed, session.pieces.count
+                    self._group,
+                    self.device,
+                    key,
+                    self._topology.stride,
+                    self._options.reseed,
+                    session.pieces.count,
+                    session.pieces.generators,
                 )
                 return use(evaluator, repeat)
 

@@ -91,7 +91,7 @@ class Transitions:
                 self._tracked.adopt_data(variables := frame_variables())
                 adopt_accelerators(self._tracked, variables)
                 self._tracked.note_stage_start(loop.path[0])
-                self._pieces.begin_stage(variables)
+                self._pieces.begin_stage()
                 self._warn_of_set_up()
             if loop.record is not None:
                 self._skip(loop, loop.record)

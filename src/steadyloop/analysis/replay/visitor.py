@@ -186,7 +186,9 @@ class Visitor(contextlib.ExitStack):
             **self.timeline.skips.stored(),
         }
         env = {**os.environ, "WANDB_MODE": "disabled", "PYTHONUNBUFFERED": "1"}
-        if type(threads := conditions.get("thread count")) is int:  # Sums depend on it.
+        if conditions.get("OMP_NUM_THREADS") == "":  # Pieces had fixed the count, but only after the set-up.
+            env.pop("OMP_NUM_THREADS", None)
+        elif type(threads := conditions.get("thread count")) is int:  # Sums depend on it.
             env["OMP_NUM_THREADS"] = str(threads)
         plan, follower = self._plan(span), _Follower(span, root, patient, self._progress)
         start = start_once(
