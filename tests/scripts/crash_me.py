@@ -32,7 +32,8 @@ def score(model, batch):
     return {"acc": sl.accuracy(model(x), y), "loss": functional.cross_entropy(model(x), y)}
 
 
-def main():
+def main(arguments=None, reached=lambda phase, step=None: None):
+    """`reached` is told as the resume, each step and the ending begin."""
     parser = argparse.ArgumentParser()
     parser.add_argument("folder")
     parser.add_argument("--epochs", type=int, default=6)
@@ -43,16 +44,16 @@ def main():
     parser.add_argument(
         "--die-once-at", type=int, help="the step at which the last rank kills itself, unless restarted"
     )
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
 
     print("starting", flush=True)
     with sl.Run(args.folder, save_every=args.save_every, maximize="val/acc", progress=False, device="cpu") as run:
         layers = [
-            nn.Linear(8, 32),
+            nn.Linear(8, 32, bias=False),
             nn.BatchNorm1d(32),
             nn.ReLU(),
             nn.Dropout(0.2),
-            nn.Linear(32, 32),
+            nn.Linear(32, 32, bias=False),
             nn.Linear(32, 3),
         ]
         model = run.parallel(nn.Sequential(*layers), **({"shard": True} if args.shard else {"bucket_cap_mb": 0.001}))
@@ -60,10 +61,12 @@ def main():
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=args.epochs * 10)
         run.track(model=model, opt=optimizer, scheduler=scheduler)
         options = {"num_workers": args.workers, "multiprocessing_context": args.context}
-        train = sl.Loader(Augmented(151), batch_size=16, shuffle=True, persistent_workers=bool(args.context), **options)
-        valid = sl.Loader(Augmented(23), batch_size=16)
+        train = sl.Loader(Augmented(87), batch_size=9, shuffle=True, persistent_workers=bool(args.context), **options)
+        valid = sl.Loader(Augmented(13), batch_size=9)
+        reached("resume")
         for _ in run.epochs(args.epochs):
             for x, y in run.batches(train):
+                reached("training", run.step)
                 loss = functional.cross_entropy(model(x), y)
                 loss.backward()
                 if run.step == args.die_once_at and run.rank == run.world_size - 1 and not restarted():
@@ -76,6 +79,7 @@ def main():
                 run.print("step", run.step, flush=True)
             run.log(epoch_loss=run.mean("loss"))
             run.evaluate(model, valid, score)
+        reached("ending")
         run.evaluate(model, valid, score, name="test")
 
 

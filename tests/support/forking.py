@@ -102,25 +102,34 @@ def _serve():
     for name in sys.argv[1:]:
         importlib.import_module(name)
     gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    requests = socket.socket(fileno=os.dup(0))
-    while descriptors := socket.recv_fds(requests, 1, 2)[1]:
-        if os.fork() == 0:  # This one only waits for the script, and passes on its exit status.
-            requests.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            with socket.socket(fileno=descriptors[0]) as client, client.makefile("rb") as lines:
-                request = json.loads(lines.readline())
-                if (pid := os.fork()) == 0:
-                    os.setsid()
-                    client.sendall(b"%d\n" % os.getpid())
-                    return request, descriptors[1]
-                os.close(descriptors[1])
-                with contextlib.suppress(OSError):
-                    client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    requests, clients = socket.socket(fileno=os.dup(0)), {}
+    endings, bell = socket.socketpair()
+    bell.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(bell.fileno())
+    while True:
+        if endings in select.select([requests, endings], [], [])[0]:
+            endings.recv(4096)
+            while clients and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                with clients.pop(ended[0]) as client, contextlib.suppress(OSError):
+                    client.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
+            continue
+        if not (descriptors := socket.recv_fds(requests, 1, 2)[1]):
             os._exit(0)
-        for descriptor in descriptors:
-            os.close(descriptor)
-    os._exit(0)
+        client = socket.socket(fileno=descriptors[0])
+        if pid := os.fork():
+            clients[pid] = client
+            os.close(descriptors[1])
+            continue
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for inherited in (requests, endings, bell, *clients.values()):
+            inherited.close()
+        os.setsid()
+        with client, client.makefile("rb") as lines:
+            request = json.loads(lines.readline())
+            client.sendall(b"%d\n" % os.getpid())
+        return request, descriptors[1]
 
 
 def _become(request, output):
