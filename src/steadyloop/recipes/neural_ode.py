@@ -7,8 +7,8 @@ second solve, backwards in time. The seminorm lets that one choose its steps wit
 parameters' gradients, which saves evaluations: compare nfe/backward with that of `--seminorm false`.
 
 This is a small relative of the classifier in "Neural Ordinary Differential Equations" (Chen, Rubanova, Bettencourt
-and Duvenaud, 2018), with the seminorm of Kidger, Chen and Lyons (2021). As in SNOpt (Liu, Chen and Theodorou, 2021),
-the dynamics have an optimizer of their own, though here a first-order one.
+and Duvenaud, 2018), with the seminorm of Kidger, Chen and Lyons (2021). As in the time-series code of SNOpt (Liu, Chen
+and Theodorou, 2021), the dynamics have an optimizer of their own, though here a first-order one.
 
 The default data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak
 (1998), from the UCI Machine Learning Repository.

@@ -5,7 +5,7 @@
 Farthest-point sampling picks centres all over a cloud, and each centre's nearest neighbours become one token. The
 tokens are sorted into clusters by their features, wherever in space they lie, and attend only within their cluster.
 This is a small relative of PointConT: "Point Cloud Classification Using Content-based Transformer via Clustering in
-Feature Space" by Yahui Liu, Bin Tian, Yisheng Lv, Lingxi Li and Feiyue Wang (2023).
+Feature Space" by Yahui Liu, Bin Tian, Yisheng Lv, Lingxi Li and Fei-Yue Wang (2023).
 
 The default data are generated: spheres, cubes, cylinders, cones, pyramids and tori, stretched, turned and blurred.
 """
