@@ -28,7 +28,7 @@ if sys.platform == "linux":
 
 from support import forking, killing  # noqa: E402
 
-KILLS_PER_CASE = 60  # at most
+KILLS_PER_CASE = 40  # at most
 
 
 def parse() -> argparse.Namespace:
@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
 def run_case(place: Path, script: Path, number: int, seed: int, ranks: int) -> killing.Tally:
     forking.extra_modules = ("rehearsal",)
     job, folder = killing.Job(ranks, script=script), place / f"case-{number}"
-    plan = killing.random_plan(job, f"{seed}/{number}", KILLS_PER_CASE)
+    plan = killing.random_plan(job, f"{seed}/{number}", KILLS_PER_CASE, spread=True)
     tally = killing.Case(job, folder, place / f"unbroken-{ranks}").run(plan)
     if not tally.faults:
         shutil.rmtree(folder)

@@ -46,8 +46,8 @@ class Kill:
     others_after: float | None = 0.0  # when the launcher kills the other ranks. None: there is no launcher.
 
 
-def draw_kill(chance, ranks, save_every):
-    cue = chance.choices(["start-up", "resume", chance.randint(1, save_every + 2)], [15, 15, 70])[0]
+def draw_kill(chance, ranks, save_every, cue=None):
+    cue = cue or chance.choices(["start-up", "resume", chance.randint(1, save_every + 2)], [15, 15, 70])[0]
     # Ranks that have not all met would wait minutes for the one that was killed, so those always have a launcher.
     alone = isinstance(cue, int) and chance.random() < 0.05
     others_after = None if alone else chance.choice([0.0, chance.uniform(0, 0.03)])
@@ -267,13 +267,18 @@ def _results(folder, ranks):
     return {"status": view.status, **states, "history": history(folder)}
 
 
-def random_plan(job, seed, kills):
-    """Each start has its own number of loader workers, which must make no difference."""
+def random_plan(job, seed, kills, spread=False):
+    """Each start has its own number of loader workers, which must make no difference.
+
+    Kills come so soon that a run creeps forward. With `spread` the first is anywhere in it, and the last three are in
+    its ending, so it may finish before all have hit.
+    """
     chance = random.Random(seed)
     save_every = chance.choice([1, 2, 2, 3])
-    for _ in range(kills):
+    cues = [chance.randint(1, job.epochs * 8), *[None] * (kills - 4), *["ending"] * 3] if spread else [None] * kills
+    for cue in cues:
         workers = chance.choices([0, 1, 2], [92, 6, 2])[0]
-        yield draw_kill(chance, job.ranks, save_every), ("--save-every", save_every, "--workers", workers)
+        yield draw_kill(chance, job.ranks, save_every, cue), ("--save-every", save_every, "--workers", workers)
 
 
 def assert_survives(job, folder, reference, plan, forked=True):
