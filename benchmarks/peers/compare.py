@@ -27,6 +27,7 @@ from processes import CONTENDERS
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+PEERS = ("lightning", "fabric", "accelerate", "accelerate-skip", "ignite")
 PACKAGES = ("steadyloop", "torch", "lightning", "accelerate", "torchdata", "pytorch-ignite", "torchmetrics")
 
 
@@ -96,14 +97,23 @@ def spread(values: list[Any], form: str = ",.0f") -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
 
 
+def ratios(row: cost.Row, bases: list[float]) -> dict[str, str]:
+    return {
+        name: spread([value / base for value, base in zip(values, bases, strict=True)], ".2f")
+        for name, values in row.values.items()
+    }
+
+
 def cost_cells(row: cost.Row) -> dict[str, dict[str, str]]:
     title = f"{row.title} ({row.unit})" if row.unit else row.title
     cells = {title: {name: spread(values) for name, values in row.values.items()}}
+    peers = {name: values for name, values in row.values.items() if name in PEERS}
+    if peers and row.unit in ("µs", "ms"):
+        # Round by round, which cancels the machine's slow changes of speed.
+        best = min(peers.values(), key=statistics.median)
+        cells[f"{row.title}, over the best peer"] = ratios(row, best)
     if floor := row.values.get("bare"):
-        cells[f"{row.title}, over the bare loop"] = {
-            name: spread([value / base for value, base in zip(values, floor, strict=True)], ".2f")
-            for name, values in row.values.items()
-        }
+        cells[f"{row.title}, over the bare loop"] = ratios(row, floor)
     return cells
 
 

@@ -16,6 +16,7 @@ SAMPLES, BATCH, EPOCHS = 96, 8, 3
 # An epoch has 12 steps. A fault comes as step 20 begins: in the second epoch, with a save at 15 and one due at 20.
 JOB = {"samples": SAMPLES, "batch_size": BATCH, "epochs": EPOCHS, "save_every": 5}
 FAULT_AT = 20
+PATIENCE = 10  # seconds, for a stuck rank
 
 
 def curve(folder: Path, names: tuple[str, ...]) -> Curve:
@@ -79,6 +80,32 @@ class Trials:
         folder, first = self.first("kill", processes=2)
         return judge.continuation(first, self.again(folder)[1], SAMPLES, EPOCHS)
 
+    def same_bits(self) -> Verdict:
+        job = {"pieces": 4} if self._contender.name.startswith("steadyloop") else {}
+        folder, first = self.first("kill", processes=2, **job)
+        return judge.same_bits_elsewhere(self.first(**job)[1], first, self.again(folder, **job)[1], SAMPLES, EPOCHS)
+
+    def scheduler(self) -> Verdict:
+        control = self.again(self.first("kill")[0])[1]
+        second = self.again(self.first("kill", scheduled=True)[0], scheduled=True)[1]
+        unbroken = self.first(scheduled=True)[1]
+        if unbroken.steps == self.first()[1].steps:
+            raise judge.NoTrial("The scheduler has no effect on the training.")
+        return judge.noticed(unbroken, second, control, "scheduler")
+
+    def relabelled(self, everything: bool) -> Verdict:
+        """All labels change before the restart, or that of one sample which the killed epoch had not yet come to."""
+        folder = self.first("kill")[0]
+        seen = {index for step in self.first()[1].steps[SAMPLES // BATCH : FAULT_AT + 1] for index in step["ids"]}
+        changed = list(range(SAMPLES)) if everything else [min(set(range(SAMPLES)) - seen)]
+        second = self.again(folder, relabelled=changed)[1]
+        return judge.noticed(self.first()[1], second, self.again(folder)[1], r"\bdata")
+
+    def stuck(self) -> Verdict:
+        folder, job = self._contender.folder("stuck"), JOB | {"batch_size": 12, "patience": PATIENCE}
+        start = self._contender.start("trace", folder, job, processes=3, fault="stuck", at=7)
+        return judge.stuck_rank(start, "".join(path.read_text() for path in folder.glob("log.txt")), at=7)
+
     def evaluation(self) -> Verdict:
         folder, start = self.first(processes=2)
         return judge.evaluation(start, curve(folder, ("val/loss",)))
@@ -103,10 +130,15 @@ ROWS: dict[str, tuple[str, Callable[[Trials], Verdict]]] = {
     "full": ("Disk full", lambda trials: trials.after("full", judge.stops_and_recovers, ballast=4)),
     "workers": ("2 workers, then 3", lambda trials: trials.killed({"workers": 3}, augmented=True, workers=2)),
     "processes": ("2 processes, then 1", Trials.processes),
+    "bits": ("The same, to the bits of 1 process", Trials.same_bits),
     "evaluation": ("11 samples evaluated on 2 ranks", Trials.evaluation),
     "accumulation": ("Uneven accumulation", Trials.accumulation),
     "nan": ("A NaN loss", lambda trials: trials.after("nan", judge.stops_and_recovers)),
     "history": ("The history after a resume", Trials.history),
+    "scheduler": ("A scheduler that is not saved", Trials.scheduler),
+    "data": ("All labels changed before a resume", lambda trials: trials.relabelled(everything=True)),
+    "sample": ("One label changed", lambda trials: trials.relabelled(everything=False)),
+    "stuck": ("One of 3 ranks is stuck", Trials.stuck),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import sys
@@ -83,7 +84,12 @@ def steps(contenders: list[Contender], bare: Contender, quick: bool, device: str
 def pause(contenders: list[Contender], quick: bool) -> Iterator[Row]:
     mebibytes = 32 if quick else 1024
     job = {"samples": 320, "save_every": 3, "ballast": mebibytes, "background": True}
-    rounds = interleaved(contenders, 1 if quick else 3, lambda contender: measure(contender, "pause", job))
+
+    def turn(contender: Contender) -> dict[str, Any]:
+        os.sync()  # The disk would still be busy with what the contender before has written and deleted.
+        return measure(contender, "pause", job)
+
+    rounds = interleaved(contenders, 1 if quick else 3, turn)
     yield row(f"Pause for the first {mebibytes} MiB checkpoint", "ms", rounds, "first pause", 1e3)
     yield row("Pause for the second", "ms", rounds, "later pause", 1e3)
     yield row("Until the second is synced to disk", "ms", rounds, "later safe", 1e3)

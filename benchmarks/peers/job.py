@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -85,6 +86,10 @@ class Job:
     ballast: int = 0  # MiB
     background: bool = False  # whether a peer uses its asynchronous checkpoint writer
     seed_each: str = "sample"  # steadyloop's option of that name
+    scheduled: bool = False  # whether the script has a scheduler, which it does nothing to save
+    relabelled: list[int] = field(default_factory=list)  # samples that get another label
+    patience: float | None = None  # seconds to wait for a stuck rank
+    pieces: int | None = None  # steadyloop's option of that name
     on_model: Callable[[nn.Module], None] = field(default=lambda net: None, repr=False)
 
     def __post_init__(self) -> None:
@@ -92,7 +97,10 @@ class Job:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.processes = int(os.environ.get("WORLD_SIZE", 1))
         self.train = (Augmented if self.augmented else TensorDataset)(*tensors(self.samples, seed=1))
+        labels = self.train.tensors[1]
+        labels[self.relabelled] = (labels[self.relabelled] + 1) % CLASSES
         self.valid = Validation()
+        self.timeout = timedelta(seconds=self.patience) if self.patience else None
 
     def model(self) -> nn.Module:
         net = network(self.kind)
@@ -103,3 +111,6 @@ class Job:
         if self.kind == "dropout":
             return torch.optim.AdamW(model.parameters(), lr=0.01)
         return torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def scheduler(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler | None:
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.95**step) if self.scheduled else None

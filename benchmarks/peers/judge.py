@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 import signal
 from collections import Counter
 from collections.abc import Iterable
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 Curve = list[tuple[int, float]]
+STUCK_RANK = 1  # of three, so that it is not simply the other one
+MARK = "# for one row"
 
 
 class Verdict(NamedTuple):
@@ -105,6 +108,55 @@ def exact_resume(unbroken: Start, first: Start, second: Start, samples: int, epo
     return Verdict("partial", "same batches, other weights")
 
 
+def same_bits_elsewhere(unbroken: Start, first: Start, second: Start, samples: int, epochs: int) -> Verdict:
+    """As `exact_resume`, where the first start had another process count than the other two."""
+    if not unbroken.finished or sample_fault(unbroken.steps, samples, epochs):
+        raise NoTrial(f"The unbroken run is wrong:\n{unbroken.log}")
+    verdict = continuation(first, second, samples, epochs)
+    if verdict.grade != "pass":
+        return verdict
+    if second.noted("end")["weights"] == unbroken.noted("end")["weights"]:
+        return Verdict("pass", "same bits")
+    return Verdict("partial", "right samples, other weights")
+
+
+def news(start: Start, control: Start) -> str:
+    """The lines of a start's output that the control's lacks, apart from paths and numbers."""
+
+    def plain(line: str) -> str:
+        return re.sub(r"\S*/\S*|\d+", "", line)
+
+    usual = set(map(plain, control.log.splitlines()))
+    return "\n".join(line for line in map(plain, start.log.splitlines()) if line not in usual)
+
+
+def noticed(unbroken: Start, second: Start, control: Start, cause: str) -> Verdict:
+    """A mistake does no harm, or the restart reports it. `control` is a restart without it, and `cause` a pattern."""
+    if not unbroken.finished or not control.finished:
+        raise NoTrial(f"A run without the mistake failed:\n{unbroken.log}\n{control.log}")
+    if second.finished and second.noted("end")["weights"] == unbroken.noted("end")["weights"]:
+        return Verdict("pass", "no harm: same bits")
+    said, does = news(second, control), "warns" if second.finished else "stops"
+    if second.code is None or not re.search("warn|error", said, re.IGNORECASE):
+        return Verdict("FAIL", "other weights, in silence" if second.finished else f"the restart {second.ending}")
+    if re.search(cause, said, re.IGNORECASE):
+        return Verdict("pass", f"{does}, and names the cause")
+    return Verdict("partial", f"{does}, but does not name the cause")
+
+
+def stuck_rank(start: Start, written: str, at: int) -> Verdict:
+    """The job ends, and its output or the log that it has `written` blames the stuck rank and no other."""
+    if len(start.steps) != at - 1:
+        raise NoTrial(f"A rank was to be stuck in step {at}, but the job took {len(start.steps)}:\n{start.log}")
+    if start.code in (0, None):
+        return Verdict("FAIL", "hangs" if start.code is None else "ends as a success")
+    text = f"{start.log}\n{written}"
+    blames = re.findall(r"wait\w* for ranks? (\d[\d, ]*)|ranks? (\d[\d, ]*) failed to pass", text, re.IGNORECASE)
+    if {int(rank) for blame in blames for rank in re.findall(r"\d+", " ".join(blame))} != {STUCK_RANK}:
+        return Verdict("partial", "ends, but does not name it")
+    return Verdict("pass", "names it, with its stack" if "stuck_here" in text else "names it")
+
+
 def killed_in_save(first: Start, second: Start) -> Verdict:
     if first.code != -signal.SIGKILL:
         raise NoTrial(f"The job was to be killed in a write, but it {first.ending}:\n{first.log}")
@@ -166,11 +218,12 @@ def history(unbroken: Curve, resumed: Curve, steps: int) -> Verdict:
 
 
 def user_lines(source: str) -> int:
-    """Lines that hold code, apart from imports, docstrings and the separate `accumulate` function."""
+    """Lines that hold code, apart from imports, docstrings, `accumulate`, and what is marked as there for one row."""
     tree, lines = ast.parse(source), source.splitlines()
     parts = [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     numbers = {n for node in parts if node.name != "accumulate" for n in range(node.lineno, node.end_lineno + 1)}
     for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        marked = isinstance(node, ast.stmt) and lines[node.lineno - 1].endswith(MARK)
+        if marked or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
             numbers -= set(range(node.lineno, node.end_lineno + 1))
     return sum(bool(text) and not text.startswith("#") for text in (lines[number - 1].strip() for number in numbers))

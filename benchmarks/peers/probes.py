@@ -13,6 +13,7 @@ import itertools
 import os
 import resource
 import signal
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,7 @@ from types import ModuleType
 
 import torch
 from job import Job
+from judge import STUCK_RANK
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -57,6 +59,10 @@ def before_steps(job: Job, action: Callable[[int, nn.Module, torch.Tensor], torc
     return nets
 
 
+def stuck_here() -> None:
+    threading.Event().wait()
+
+
 def trace(script: ModuleType, job: Job, note: Note, fault: str | None = None, at: int = 0) -> None:
     """Note the samples and weights of every step, and bring about `fault` as step `at` begins."""
 
@@ -65,6 +71,8 @@ def trace(script: ModuleType, job: Job, note: Note, fault: str | None = None, at
             time.sleep(1)  # A save in the background gets to finish, as it would between real steps.
             if fault == "kill":
                 die()
+            if fault == "stuck" and os.environ["RANK"] == str(STUCK_RANK):
+                stuck_here()
             if fault == "kill in save":
                 ctypes.CDLL(None).signal(signal.SIGXFSZ, _die_in_the_write)
             if fault in ("kill in save", "full"):

@@ -64,6 +64,54 @@ def test_the_samples_of_all_ranks_count():
     assert judge.continuation(ranks([[0], [2]], [[0], [2]]), rest, 4, 2).grade == "FAIL"
 
 
+def test_another_process_count_passes_only_with_the_same_final_weights():
+    first = start(BATCHES[:3], code=KILLED, inputs="half a batch")
+    grades = [
+        judge.same_bits_elsewhere(start(BATCHES), first, second, 4, 2).grade
+        for second in (start(BATCHES[1:], 1), start(BATCHES[1:], 1, final="other"), start(BATCHES[2:], 1))
+    ]
+    assert grades == ["pass", "partial", "FAIL"]
+
+
+@pytest.mark.parametrize(
+    ("final", "code", "log", "grade"),
+    [
+        ("w4", 0, "", "pass"),
+        ("other", 0, "warning: the scheduler has started over", "pass"),
+        ("other", 1, "SchedulerError", "pass"),
+        ("other", 0, "warning: something differs", "partial"),
+        ("other", 0, "", "FAIL"),
+        ("other", 0, "Loading /runs/scheduler-error/2", "FAIL"),
+        ("other", 0, "Warning: 7 workers in /b/c may starve the scheduler", "FAIL"),
+        ("other", None, "warning: scheduler", "FAIL"),
+    ],
+)
+def test_a_mistake_is_noticed_only_by_a_message_that_a_sound_restart_lacks(final, code, log, grade):
+    second, control = start(BATCHES[1:], 1, code, final), start(BATCHES[1:], 1)
+    second.log, control.log = log, "Warning: 2 workers in /a may starve the scheduler"
+    assert judge.noticed(start(BATCHES), second, control, "scheduler").grade == grade
+
+
+@pytest.mark.parametrize(
+    ("code", "log", "verdict"),
+    [
+        (1, "The others wait for rank 1.\n  in stuck_here", ("pass", "names it, with its stack")),
+        (1, "[Rank 0]: Ranks 1 failed to pass monitoredBarrier in 10000 ms", ("pass", "names it")),
+        (1, "[Rank 0]: Ranks 1, 2 failed to pass monitoredBarrier", ("partial", "ends, but does not name it")),
+        (
+            1,
+            "[rank2]: Timed out waiting 10000ms\n  rank : 1 (local_rank: 1)",
+            ("partial", "ends, but does not name it"),
+        ),
+        (None, "The others wait for rank 1.", ("FAIL", "hangs")),
+    ],
+)
+def test_only_the_stuck_rank_may_be_blamed(code, log, verdict):
+    assert judge.stuck_rank(start(BATCHES[:2], code=code), log, at=3) == verdict
+    with pytest.raises(judge.NoTrial):
+        judge.stuck_rank(start([], code=code), log, at=3)
+
+
 def test_a_failure_must_be_reported_and_leave_a_good_checkpoint():
     failed, rest = start(BATCHES[:3], code=1), start(BATCHES[1:], 1)
     assert judge.stops_and_recovers(failed, rest).grade == "pass"
@@ -116,6 +164,8 @@ def main():
     print(
         os.sep)
 
+    if os.sep:  # for one row
+        print()
     return 1
 
 def accumulate():

@@ -16,9 +16,10 @@ def main(job: Job) -> None:
     torch.manual_seed(0)
     model = parallel = job.model().to(job.device)
     if world > 1:
-        distributed.init_process_group()
+        distributed.init_process_group("gloo" if job.device == "cpu" else "nccl")
         parallel = DistributedDataParallel(model)
     optimizer = job.optimizer(model)
+    scheduler = job.scheduler(optimizer)  # for one row
     sampler = DistributedSampler(job.train, world, rank)
     batches = BatchSampler(sampler, job.batch_size // world, drop_last=False)
     valid = DataLoader(job.valid, job.batch_size // world, sampler=range(rank, len(job.valid), world))
@@ -40,11 +41,15 @@ def main(job: Job) -> None:
         model.train()
         for x, y in DataLoader(job.train, batch_sampler=rest, num_workers=job.workers, generator=generator):
             loss = cross_entropy(parallel(x.to(job.device)), y.to(job.device))
+            if job.timeout:  # for one row
+                distributed.monitored_barrier(timeout=job.timeout)
             if not loss.isfinite():
                 raise FloatingPointError(f"The loss is {loss}")
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            if scheduler:  # for one row
+                scheduler.step()
             step += 1
             if step % job.log_every == 0:
                 print(json.dumps({"step": step, "loss": loss.item()}), file=history)

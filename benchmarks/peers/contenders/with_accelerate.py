@@ -6,6 +6,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration, set_seed
 from job import Job
+from torch.distributed import monitored_barrier
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
@@ -23,6 +24,7 @@ def main(job: Job) -> None:
     train = DataLoader(job.train, job.batch_size, shuffle=True, num_workers=job.workers, generator=torch.Generator())
     valid = DataLoader(job.valid, job.batch_size, generator=torch.Generator())
     model, optimizer, train, valid = accelerator.prepare(model, job.optimizer(model), train, valid)
+    scheduler = job.scheduler(optimizer.optimizer)  # for one row
     if saved := [int(path.name.split("_")[1]) for path in job.folder.glob("checkpoints/*")]:
         accelerator.load_state()
         project.iteration = max(saved) + 1
@@ -32,11 +34,15 @@ def main(job: Job) -> None:
         model.train()
         for x, y in train:
             loss = cross_entropy(model(x), y)
+            if job.timeout:  # for one row
+                monitored_barrier(timeout=job.timeout)
             if not loss.isfinite():
                 raise FloatingPointError(f"The loss is {loss}")
             optimizer.zero_grad()
             accelerator.backward(loss)
             optimizer.step()
+            if scheduler:  # for one row
+                scheduler.step()
             step += 1
             if step % job.log_every == 0:
                 accelerator.log({"loss": loss.item()}, step)

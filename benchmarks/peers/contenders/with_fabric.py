@@ -6,6 +6,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.loggers import TensorBoardLogger
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from torch.distributed import monitored_barrier
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -21,6 +22,7 @@ def main(job: Job) -> None:
     fabric.seed_everything(0, workers=True)
     model = job.model()
     model, optimizer = fabric.setup(model, job.optimizer(model))
+    scheduler = job.scheduler(optimizer.optimizer)  # for one row
     rank, world = fabric.global_rank, fabric.world_size
     # Not through setup_dataloaders, whose wrapper would set the sampler's epoch back to 0 on a resume.
     sampler = StatefulDistributedSampler(job.train, world, rank)
@@ -37,11 +39,15 @@ def main(job: Job) -> None:
         model.train()
         for x, y in train:
             loss = cross_entropy(model(x.to(fabric.device)), y.to(fabric.device))
+            if job.timeout:  # for one row
+                monitored_barrier(timeout=job.timeout)
             if not loss.isfinite():
                 raise FloatingPointError(f"The loss is {loss}")
             optimizer.zero_grad()
             fabric.backward(loss)
             optimizer.step()
+            if scheduler:  # for one row
+                scheduler.step()
             state["step"] += 1
             if state["step"] % job.log_every == 0:
                 fabric.log("loss", loss, state["step"])

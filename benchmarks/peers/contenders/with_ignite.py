@@ -9,6 +9,7 @@ from ignite.handlers import Checkpoint, DiskSaver, TensorboardLogger, TerminateO
 from ignite.metrics import Loss
 from ignite.utils import manual_seed
 from job import Job
+from torch.distributed import monitored_barrier
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -30,6 +31,10 @@ def main(job: Job) -> None:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(valid))
         trainer.add_event_handler(Events.ITERATION_COMPLETED, TerminateOnNan())
         trainer.add_event_handler(Events.TERMINATE, lambda: sys.exit("The loss is not finite"))
+        if job.timeout:  # for one row
+            model.register_forward_hook(lambda *_: monitored_barrier(timeout=job.timeout))
+        if scheduler := job.scheduler(optimizer):  # for one row
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: scheduler.step())
         if rank == 0:
             logger = TensorboardLogger(log_dir=job.folder / "logs")
             logged = Events.ITERATION_COMPLETED(every=job.log_every)

@@ -6,6 +6,7 @@ from job import Job
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from torch.distributed import monitored_barrier
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -20,6 +21,8 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         loss = cross_entropy(self.model(batch[0]), batch[1])
+        if self.job.timeout:  # for one row
+            monitored_barrier(timeout=self.job.timeout)
         if not loss.isfinite():  # Much cheaper than detect_anomaly or SpikeDetection.
             raise FloatingPointError(f"The loss is {loss}")
         if (self.global_step + 1) % self.job.log_every == 0:
@@ -31,7 +34,11 @@ class Classifier(lightning.LightningModule):
         self.mean.update(cross_entropy(self.model(batch[0]), batch[1], reduction="none"))
         self.log("val/loss", self.mean)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> torch.optim.Optimizer | dict:
+        if self.job.scheduled:  # for one row
+            optimizer = self.job.optimizer(self.model)
+            schedule = {"scheduler": self.job.scheduler(optimizer), "interval": "step"}
+            return {"optimizer": optimizer, "lr_scheduler": schedule}
         return self.job.optimizer(self.model)
 
     def train_dataloader(self) -> DataLoader:
