@@ -35,9 +35,9 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--kills", type=int, default=500, help="begin no further case once this many have hit")
-    add("--jobs", type=int, default=os.cpu_count(), help="cases at a time")
+    add("--jobs", type=int, default=(os.cpu_count() or 1) + 1, help="cases at a time, which also wait for the disk")
     add("--seed", type=int, default=0, help="of the kills")
-    add("--mix", type=int, nargs="+", default=[12, 2, 1], help="the shares of the cases with 1 rank, with 2, and so on")
+    add("--mix", type=int, nargs="+", default=[17, 2, 1], help="the shares of the cases with 1 rank, with 2, and so on")
     add("--first", type=int, default=0, help="the first case's number, to repeat a bad one")
     add("--folder", type=Path, default=ROOT / "build" / "kills", help="where bad cases stay, with their logs")
     return parser.parse_args()
