@@ -1,6 +1,6 @@
 """Write the folders of `format-N/` or `b201abd/`, and what the same runs give when left alone.
 
-Usage: PYTHONPATH=SRC_OF_A_RELEASE python write.py NEW_FOLDER [exact | own | seeding]
+Usage: PYTHONPATH=SRC_OF_A_RELEASE python write.py NEW_FOLDER [exact | own | seeding | pieces]
 """
 
 import json
@@ -106,6 +106,14 @@ def write_seeding(target):
         shutil.copytree(name, target / name)
 
 
+def write_pieces(target):
+    assert all(on_ranks(3, "in_pieces", "pieces", "6"))
+    assert not any(on_ranks(2, "in_pieces", "pieces-unbroken"))
+    for name in ("pieces", "pieces-unbroken"):
+        neutralise(Path(name))
+        shutil.copytree(name, target / name)
+
+
 def write_varied(target):
     assert subprocess.call([sys.executable, "-c", VARIED, "killed"]) == -signal.SIGKILL
     subprocess.check_call([sys.executable, "-c", VARIED, "killed-unbroken"])
@@ -127,6 +135,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:  # Outside any repository, so that no patch is recorded.
         os.chdir(scratch)
         shutil.copytree(Path(__file__).parent, "released", ignore=shutil.ignore_patterns("format-*"))
-        {"exact": write_exact, "own": write_own, "seeding": write_seeding, "": write_varied}["".join(sys.argv[2:])](
-            destination
-        )
+        writers = {"exact": write_exact, "own": write_own, "seeding": write_seeding, "pieces": write_pieces}
+        (writers[sys.argv[2]] if sys.argv[2:] else write_varied)(destination)
