@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from steadyloop import lazy_numpy
 from steadyloop.errors import UsageError
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -26,6 +27,24 @@ def derive(*parts: int | str | None) -> int:
     >>> derive(0, "epoch", 1) == derive(1, "epoch", 0)
     False
     """
+    return int.from_bytes(_hashed(parts).digest(), "little")
+
+
+def derive_each(key: int, numbers: range) -> list[int]:
+    """`derive(key, number)` for each number, in a third of the time.
+
+    >>> derive_each(7, range(2, 4)) == [derive(7, 2), derive(7, 3)]
+    True
+    """
+    start, derived = _hashed((key,)), []
+    for number in numbers:
+        hashed = start.copy()
+        hashed.update(b"i%d;" % number)
+        derived.append(int.from_bytes(hashed.digest(), "little"))
+    return derived
+
+
+def _hashed(parts: tuple[int | str | None, ...]) -> hashlib.blake2b:
     encoded = []
     for part in parts:
         if part is None:
@@ -40,8 +59,7 @@ def derive(*parts: int | str | None) -> int:
                 raise UsageError(
                     f"A key is made of integers, strings and None, but got {part!r}. Convert it with int() or str()."
                 ) from None
-    digest = hashlib.blake2b(b"".join(encoded), digest_size=8, key=b"steadyloop").digest()
-    return int.from_bytes(digest, "little")
+    return hashlib.blake2b(b"".join(encoded), digest_size=8, key=b"steadyloop")
 
 
 def seed_cpu(key: int) -> None:
@@ -52,7 +70,7 @@ def seed_cpu(key: int) -> None:
     random.seed(key)
     # Python and NumPy expand seed words in the same way: without a word of its own, NumPy would
     # repeat Python's numbers.
-    np.random.seed((key & 0xFFFFFFFF, key >> 32, 0x6E756D70))
+    lazy_numpy.seed((key & 0xFFFFFFFF, key >> 32, 0x6E756D70))
     torch.default_generator.manual_seed(key)
 
 
@@ -123,10 +141,20 @@ def forked(key: int | None = None) -> Iterator[None]:
     >>> torch.equal(before, torch.get_rng_state())
     True
     """
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    # NumPy reads the words back one by one, which is many times faster from a list.
-    if numpy["bit_generator"] == "MT19937":
-        numpy["state"]["key"] = numpy["state"]["key"].tolist()
+    with lazy_numpy.restored(), _forked_but_for_numpy(key):
+        yield
+
+
+@contextmanager
+def lent(key: int | None = None) -> Iterator[None]:
+    """`forked` for reading data. It is cheaper, as is `seed_cpu` within it, until NumPy's generator is used."""
+    with lazy_numpy.lent(), _forked_but_for_numpy(key):
+        yield
+
+
+@contextmanager
+def _forked_but_for_numpy(key: int | None) -> Iterator[None]:
+    python, cpu = random.getstate(), torch.get_rng_state()
     kind = _active_accelerator()
     module = getattr(torch, kind) if kind else None
     if module:
@@ -140,7 +168,6 @@ def forked(key: int | None = None) -> Iterator[None]:
         yield
     finally:
         random.setstate(python)
-        np.random.set_state(numpy)
         torch.set_rng_state(cpu)
         if module:
             module.set_rng_state(device, *where)
@@ -171,7 +198,7 @@ def divert(generator: Any, number: int) -> None:
         return
     key = derive("divert", repr(float(generator.random())), number)
     if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(key).state
+        generator.bit_generator.state = generator.bit_generator.__class__(key).state
     else:
         generator.seed(key & 0xFFFFFFFF)
 

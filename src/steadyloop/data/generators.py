@@ -16,7 +16,7 @@ import torch
 
 from steadyloop.data import keys
 from steadyloop.data.reach import attributes_of
-from steadyloop.randomness import GENERATORS, forked, generator_state, seed_cpu, set_generator_state
+from steadyloop.randomness import GENERATORS, generator_state, lent, seed_cpu, set_generator_state
 
 MAX_DEPTH = 8
 MAX_ENTRIES = 256
@@ -46,7 +46,7 @@ class Generators:
     @contextmanager
     def borrowed(self, key: int | None = None) -> Iterator[None]:
         """Like `forked`. Stored generators are put back too, since the training loop may share them."""
-        with forked(key):
+        with lent(key):
             states = self.stored_state()
             try:
                 yield
@@ -95,7 +95,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 def _seed(generator: Any, key: int) -> None:
     if isinstance(generator, np.random.Generator):
-        kind: Any = type(generator.bit_generator)
+        kind: Any = generator.bit_generator.__class__
         generator.bit_generator.state = kind(key).state
     elif isinstance(generator, np.random.RandomState):
         generator.seed((key & 0xFFFFFFFF, key >> 32))

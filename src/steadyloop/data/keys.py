@@ -5,7 +5,7 @@ Saved runs depend on each string here, and on the order of the arguments of `der
 
 from __future__ import annotations
 
-from steadyloop.randomness import derive
+from steadyloop.randomness import derive, derive_each
 
 
 def for_iteration(seed: int, number: int) -> int:
@@ -24,6 +24,11 @@ def for_dataset(key: int, fingerprint: list[str]) -> int:
 def for_nth(key: int, number: int) -> int:
     """For a pass of a feed, a sample or a stream's worker in a pass, or a batch of that worker."""
     return derive(key, number)
+
+
+def for_each(key: int, numbers: range) -> list[int]:
+    """`for_nth` for the samples of a batch."""
+    return derive_each(key, numbers)
 
 
 def for_share(key: int, index: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 from torch.utils.data import Subset, default_collate, default_convert, get_worker_info
 
+from steadyloop import lazy_numpy
 from steadyloop.data import keys
 from steadyloop.data.counting import AUTO, Count, count_collated
 from steadyloop.data.generators import Generators
@@ -51,12 +52,16 @@ class SampleReader:
 
     def read_here(self, task: Task) -> Item:
         if self._inert:
-            return self[task]
+            return self._watched(task)
         with self._generators.borrowed():
             seed_accelerator(keys.for_device(task.key, task.position, task.share.index))
-            return self[task]
+            return self._watched(task)
 
     def __getitem__(self, task: Task) -> Item:
+        with lazy_numpy.lent():
+            return self._watched(task)
+
+    def _watched(self, task: Task) -> Item:
         try:
             if not self._reads_to_watch:
                 return self._read(*task)
@@ -70,7 +75,8 @@ class SampleReader:
 
     def _read(self, key: int, position: int, indices: list[Any], share: Share) -> Item:
         if not self._batched:
-            return share.of_ready(self._collated(self._sample(key, position, indices[0]), key, position), self._dims)
+            (ready,) = self._samples(key, position, indices[:1])
+            return share.of_ready(self._collated(ready, key, position), self._dims)
         low, high, size = share.of(len(indices))
         if not high:
             return None, 0, len(indices)
@@ -79,14 +85,19 @@ class SampleReader:
             dataset, ours = self.dataset, indices[low:high]
             samples = dataset.__getitems__(ours) if self._by_batch else [dataset[index] for index in ours]
         else:
-            samples = [self._sample(key, position + i, indices[i]) for i in range(low, high)]
+            samples = self._samples(key, position + low, indices[low:high])
         batch = self._collated(samples, key, position + low)
         return batch, counted(batch, samples, self._collate, self._dims, size), len(indices)
 
-    def _sample(self, key: int, position: int, index: Any) -> Any:
-        if not self._inert:
-            self._generators.seed(keys.for_nth(key, position))
-        return self.dataset[index]
+    def _samples(self, key: int, position: int, indices: list[Any]) -> list[Any]:
+        dataset = self.dataset
+        if self._inert:
+            return [dataset[index] for index in indices]
+        seed, samples = self._generators.seed, []
+        for own, index in zip(keys.for_each(key, range(position, position + len(indices))), indices, strict=True):
+            seed(own)
+            samples.append(dataset[index])
+        return samples
 
     def _collated(self, samples: Any, key: int, position: int) -> Any:
         if self._collate not in _DRAW_NOTHING:
