@@ -18,7 +18,7 @@ from steadyloop.data.samples import counted, noting_changes
 from steadyloop.data.settings import LoaderSettings, lease_workers
 from steadyloop.data.workers import InProcess, Pool, set_worker_info
 from steadyloop.errors import ResumeError, UsageError
-from steadyloop.randomness import forked, seed_cpu
+from steadyloop.randomness import forked, lent, seed_cpu
 
 
 class Lane(NamedTuple):
@@ -62,7 +62,7 @@ class StreamReader:
 
     def read_here(self, task: tuple[Opening | None, bool]) -> Any:
         opening = task[0] or self._opening
-        with forked(keys.for_device(opening.key, None if task[0] else self._batches)):
+        with lent(keys.for_device(opening.key, None if task[0] else self._batches)):
             return self[task]
 
     def __getitem__(self, task: tuple[Opening | None, bool]) -> Any:
