@@ -64,7 +64,7 @@ class Storage:
         for warning in filter(None, (folder.lock_warning(), dated_folder_warning(folder.path))):
             self._messages.warn(warning)
         provenance = describe_start()
-        self._patch = code_patch(exclude=[folder.path])
+        self._patch = code_patch(exclude=[folder.path]) if (provenance["git"] or {}).get("dirty") else b""
         return provenance | {"cwd": launch_directory() or provenance["cwd"]}
 
     def _refuse_parents_mirror(self) -> None:
