@@ -1,6 +1,7 @@
 """start() and finish() are as safe as the `with` block, and a script of one's own finds its way in."""
 
 import argparse
+import gc
 import json
 import os
 import signal
@@ -223,3 +224,19 @@ def test_a_config_that_changes_after_the_run_was_made_is_named(folder, reference
         said = capsys.readouterr().err
         assert said.count("changed its config since it made the Run") == said.count("lr: 0.1 -> 0.2") == scale - 1
     assert history(folder) == history(reference)
+
+
+def test_the_garbage_collector_is_as_the_script_had_it_once_a_loop_or_the_run_is_over(tmp_path):
+    before = gc.get_threshold()
+    with quiet_run(tmp_path / "looping") as run:
+        assert gc.get_threshold()[:2] == before[:2]
+        assert [gc.get_threshold() for _ in run.steps(1)] == [before]
+    with pytest.raises(ZeroDivisionError), quiet_run(tmp_path / "failing"):
+        print(1 / 0)
+    assert gc.get_threshold() == before
+    try:
+        with quiet_run(tmp_path / "choosing") as run:
+            gc.set_threshold(500, 5, 5)
+            assert [gc.get_threshold() for _ in run.steps(1)] == [(500, 5, 5)]
+    finally:
+        gc.set_threshold(*before)

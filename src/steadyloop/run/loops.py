@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 from steadyloop.checks.observers import Observer
@@ -50,8 +50,9 @@ class Loops:
         observers: Sequence[Observer],
         check: ResumeCheck,
         skips: Skips,
+        end_set_up: Callable[[], None],
     ) -> None:
-        self._skips = skips
+        self._skips, self._end_set_up = skips, end_set_up
         self.resuming = cursor.replaying  # until the first iteration that is not a replay
         self._topology, self._cursor, self._replay_log, self._stop = topology, cursor, replay_log, stop
         self._recorder, self._coordinator, self._fast_forward = recorder, coordinator, fast_forward
@@ -147,6 +148,7 @@ class Loops:
     def _running(self, loop: Loop) -> Iterator[None]:
         """Close a loop in the way that its generator ends."""
         stop = self._stop
+        self._end_set_up()
         try:
             yield
         except BaseException as error:

@@ -31,6 +31,7 @@ from steadyloop.run.checkpointer import Checkpointer, RestorePoint
 from steadyloop.run.coordinator import Coordinator
 from steadyloop.run.cursor import HOW_TO_EVALUATE, Cursor
 from steadyloop.run.fast_forward import FastForward
+from steadyloop.run.garbage import FewerCollections
 from steadyloop.run.loops import Loops
 from steadyloop.run.options import RunOptions
 from steadyloop.run.recorder import Recorder
@@ -66,6 +67,8 @@ class Session:
         self._leaving = False
         self.on_signal: Callable[[FrameType], None] = lambda _: None  # A signal is about to raise in that frame.
         with contextlib.ExitStack() as self._cleanup:
+            self._collections = FewerCollections()
+            self._cleanup.callback(self._collections.end)
             if options.deterministic:
                 self._cleanup.enter_context(deterministic_kernels(only_warn=options.deterministic == "warn"))
             self._cleanup.callback(self._stop.signals.restore)
@@ -199,6 +202,7 @@ class Session:
             observers,
             check,
             options.skips,
+            self._collections.end,
         )
         self._shutdown = shutdown = Shutdown(
             self._job, cursor, stop, recorder, checkpointer, sync, storage, messages, options, check
