@@ -9,21 +9,23 @@ state that seeding at once would not have given.
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
-from numpy.random import MT19937, RandomState, get_bit_generator, set_bit_generator
+from numpy.random import MT19937, RandomState
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 Words = tuple[int, ...]
 
 
 def seed(words: Words) -> None:
     """`numpy.random.seed`, which waits for the first use inside `lent`."""
-    current = get_bit_generator()
+    current: Any = get_bit_generator()
     if type(current) is _StandIn:
         loan = _own(current, "loan")
         if loan.waiting:
@@ -139,19 +141,35 @@ _own = object.__getattribute__
 
 
 def _is_unshared() -> bool:
-    """Whoever else holds the bit generator, as SciPy's samplers do, would draw from it past a stand-in."""
-    return type(get_bit_generator()) is MT19937 and sys.getrefcount(get_bit_generator()) == 2
+    """Whoever else holds the bit generator, as SciPy's samplers do, would draw from it past a stand-in.
+
+    So would compiled code that has its `capsule`, or its `ctypes` or `cffi` tuple, which it keeps once made.
+    """
+    return (
+        type(get_bit_generator()) is MT19937
+        and sys.getrefcount(get_bit_generator()) == sys.getrefcount(get_bit_generator().capsule) == 2
+        and not any(isinstance(part, tuple) for part in gc.get_referents(get_bit_generator()))
+    )
 
 
 @functools.cache
 def _stand_in_works() -> bool:
     """NumPy does not promise how it uses a bit generator, and a change in that must cost time, never bits."""
-    words, expected = (1, 2), RandomState((1, 2)).standard_normal()
+
+    def results(keeping: Callable[[], AbstractContextManager[None]]) -> list[Any]:
+        found: list[Any] = []
+        np.random.seed(0)
+        for use in (np.random.randn, np.random.get_state, lambda: np.random.seed(3)):
+            with keeping():
+                seed((1, 2))
+                use()
+                found.append(np.random.randn())
+            found.append(np.random.randn())
+        return found
+
     with restored():
         try:
-            with _lazily_restored():
-                seed(words)
-                return bool(np.random.standard_normal() == expected)
+            return results(_lazily_restored) == results(restored)
         except (AttributeError, KeyError, TypeError, ValueError):
             return False
 

@@ -208,6 +208,19 @@ def test_a_generator_that_shares_numpys_bit_generator_is_seeded_with_it(made_at)
     assert samples(read) == samples(read_plainly)
 
 
+def test_compiled_code_that_has_only_the_ctypes_interface_finds_the_generator_seeded():
+    interface = np.random.get_bit_generator().ctypes
+    actions = [[lambda: interface.next_double(interface.state)]] * 4
+    assert read(Acting(actions), list, 7, 2) == read_plainly(Acting(actions), list, 7, 2)
+
+
+def test_a_numpy_that_goes_past_the_stand_in_is_seeded_at_once(monkeypatch):
+    monkeypatch.setattr(lazy_numpy._Loan, "_acquire", lambda loan: loan.real.lock.__enter__())
+    monkeypatch.setattr(lazy_numpy, "_stand_in_works", lazy_numpy._stand_in_works.__wrapped__)
+    actions = [[np.random.rand]] * 4
+    assert read(Acting(actions), list, 7, 2) == read_plainly(Acting(actions), list, 7, 2)
+
+
 def test_a_dataset_that_stores_numpys_global_generator_draws_under_the_key_of_that_attribute():
     dataset = Acting([[np.random.rand]] * 2)
     dataset.rng = np.random.mtrand._rand  # as scikit-learn's check_random_state(None) gives it
@@ -257,7 +270,11 @@ class Counting(IterableDataset):
 
 @pytest.mark.parametrize("dataset", [Acting([[random.random]] * 6), Counting()])
 def test_numpy_is_not_seeded_for_a_dataset_that_does_not_use_it(dataset):
-    address, seen = np.random.get_bit_generator().ctypes.state_address, []
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    pointer = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(
+        np.random.get_bit_generator().capsule, b"BitGenerator"
+    )
+    address, seen = ctypes.c_void_p.from_address(pointer).value, []  # Any other look at the state would seed it.
 
     def collate(samples):
         seen.append(ctypes.string_at(address, 64))
