@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import operator
 import random
+import struct
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,12 @@ def derive_each(key: int, numbers: range) -> list[int]:
     >>> derive_each(7, range(2, 4)) == [derive(7, 2), derive(7, 3)]
     True
     """
-    start, derived = _hashed((key,)), []
+    start, digests = _hashed((key,)), []
     for number in numbers:
         hashed = start.copy()
         hashed.update(b"i%d;" % number)
-        derived.append(int.from_bytes(hashed.digest(), "little"))
-    return derived
+        digests.append(hashed.digest())
+    return list(struct.unpack(f"<{len(digests)}Q", b"".join(digests)))
 
 
 def _hashed(parts: tuple[int | str | None, ...]) -> hashlib.blake2b:
@@ -141,19 +142,17 @@ def forked(key: int | None = None) -> Iterator[None]:
     >>> torch.equal(before, torch.get_rng_state())
     True
     """
-    with lazy_numpy.restored(), _forked_but_for_numpy(key):
+    with _forked(key, lazy_numpy.restored()):
         yield
 
 
-@contextmanager
-def lent(key: int | None = None) -> Iterator[None]:
+def lent(key: int | None = None) -> AbstractContextManager[None]:
     """`forked` for reading data. It is cheaper, as is `seed_cpu` within it, until NumPy's generator is used."""
-    with lazy_numpy.lent(), _forked_but_for_numpy(key):
-        yield
+    return _forked(key, lazy_numpy.lent())
 
 
 @contextmanager
-def _forked_but_for_numpy(key: int | None) -> Iterator[None]:
+def _forked(key: int | None, numpy: AbstractContextManager[None]) -> Iterator[None]:
     python, cpu = random.getstate(), torch.get_rng_state()
     kind = _active_accelerator()
     module = getattr(torch, kind) if kind else None
@@ -161,11 +160,12 @@ def _forked_but_for_numpy(key: int | None) -> Iterator[None]:
         where = (module.current_device(),) if hasattr(module, "current_device") else ()
         device = module.get_rng_state(*where)
     try:
-        if key is not None:
-            key = operator.index(key) & _MASK
-            seed_cpu(key)
-            seed_accelerator(key)
-        yield
+        with numpy:
+            if key is not None:
+                key = operator.index(key) & _MASK
+                seed_cpu(key)
+                seed_accelerator(key)
+            yield
     finally:
         random.setstate(python)
         torch.set_rng_state(cpu)

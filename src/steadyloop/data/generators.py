@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import random
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -31,7 +31,12 @@ class Generators:
     def __init__(self, *owners: object) -> None:
         self._stored = list(_find(owners))
 
-    def seed(self, key: int) -> None:
+    @property
+    def seed(self) -> Callable[[int], None]:
+        """Seeds them all from a key. It is called for each sample, so the usual case takes no detour."""
+        return self._seed_stored_too if self._stored else seed_cpu
+
+    def _seed_stored_too(self, key: int) -> None:
         seed_cpu(key)
         for path, generator in self._stored:
             _seed(generator, keys.for_generator(key, path))
@@ -43,9 +48,12 @@ class Generators:
         for (_, generator), state in zip(self._stored, states, strict=True):
             set_generator_state(generator, state)
 
-    @contextmanager
-    def borrowed(self, key: int | None = None) -> Iterator[None]:
+    def borrowed(self, key: int | None = None) -> AbstractContextManager[None]:
         """Like `forked`. Stored generators are put back too, since the training loop may share them."""
+        return self._borrowed_with_stored(key) if self._stored else lent(key)
+
+    @contextmanager
+    def _borrowed_with_stored(self, key: int | None) -> Iterator[None]:
         with lent(key):
             states = self.stored_state()
             try:
