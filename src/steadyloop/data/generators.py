@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import random
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 
 from steadyloop.data import keys
 from steadyloop.data.reach import attributes_of
-from steadyloop.randomness import GENERATORS, forked, generator_state, seed_cpu, set_generator_state
+from steadyloop.randomness import GENERATORS, generator_state, lent, seed_cpu, set_generator_state
 
 MAX_DEPTH = 8
 MAX_ENTRIES = 256
@@ -31,7 +31,12 @@ class Generators:
     def __init__(self, *owners: object) -> None:
         self._stored = list(_find(owners))
 
-    def seed(self, key: int) -> None:
+    @property
+    def seed(self) -> Callable[[int], None]:
+        """Seeds them all from a key. It is called for each sample, so the usual case takes no detour."""
+        return self._seed_stored_too if self._stored else seed_cpu
+
+    def _seed_stored_too(self, key: int) -> None:
         seed_cpu(key)
         for path, generator in self._stored:
             _seed(generator, keys.for_generator(key, path))
@@ -43,10 +48,13 @@ class Generators:
         for (_, generator), state in zip(self._stored, states, strict=True):
             set_generator_state(generator, state)
 
-    @contextmanager
-    def borrowed(self, key: int | None = None) -> Iterator[None]:
+    def borrowed(self, key: int | None = None) -> AbstractContextManager[None]:
         """Like `forked`. Stored generators are put back too, since the training loop may share them."""
-        with forked(key):
+        return self._borrowed_with_stored(key) if self._stored else lent(key)
+
+    @contextmanager
+    def _borrowed_with_stored(self, key: int | None) -> Iterator[None]:
+        with lent(key):
             states = self.stored_state()
             try:
                 yield
@@ -95,7 +103,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
 
 def _seed(generator: Any, key: int) -> None:
     if isinstance(generator, np.random.Generator):
-        kind: Any = type(generator.bit_generator)
+        kind: Any = generator.bit_generator.__class__
         generator.bit_generator.state = kind(key).state
     elif isinstance(generator, np.random.RandomState):
         generator.seed((key & 0xFFFFFFFF, key >> 32))
