@@ -16,7 +16,7 @@ import torch
 
 from steadyloop.data import keys
 from steadyloop.data.reach import attributes_of
-from steadyloop.randomness import GENERATORS, generator_state, lent, seed_cpu, set_generator_state
+from steadyloop.randomness import GENERATORS, forked, generator_state, lent, seed_cpu, set_generator_state
 
 MAX_DEPTH = 8
 MAX_ENTRIES = 256
@@ -49,12 +49,16 @@ class Generators:
             set_generator_state(generator, state)
 
     def borrowed(self, key: int | None = None) -> AbstractContextManager[None]:
-        """Like `forked`. Stored generators are put back too, since the training loop may share them."""
-        return self._borrowed_with_stored(key) if self._stored else lent(key)
+        """`forked` for reading data, as `lent` is."""
+        return self._with_stored(lent(key)) if self._stored else lent(key)
+
+    def forked(self, key: int | None = None) -> AbstractContextManager[None]:
+        """Stored generators are put back too, since the training loop may share them."""
+        return self._with_stored(forked(key))
 
     @contextmanager
-    def _borrowed_with_stored(self, key: int | None) -> Iterator[None]:
-        with lent(key):
+    def _with_stored(self, globals_kept: AbstractContextManager[None]) -> Iterator[None]:
+        with globals_kept:
             states = self.stored_state()
             try:
                 yield

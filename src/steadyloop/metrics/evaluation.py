@@ -190,7 +190,7 @@ class Evaluator:
             contextlib.closing(feed),
             _main_ranks_buffers(modules, self._group),
             eval_mode(modules),
-            contextlib.nullcontext() if plain else self._generators.borrowed(randomness.derive(self._key, rank)),
+            contextlib.nullcontext() if plain else self._generators.forked(randomness.derive(self._key, rank)),
             torch.no_grad(),
         ):
             for place, batch, size in self._parts(itertools.islice(feed, steps)):

@@ -164,7 +164,7 @@ class _InRun(Setting):
             run.generators.seed(key := run.seeds.piece(self._name, run.cursor.step, call, part))
             randomness.seed_accelerator(key)
 
-        with run.generators.borrowed():
+        with run.generators.forked():
             yield seed
         if positions != [cycle.position for cycle in run.cycles()]:
             raise UsageError(
