@@ -7,6 +7,7 @@ import random
 import shutil
 import tempfile
 import time
+from collections import deque
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from measure import report as print_ratio
 
 import steadyloop as sl
 from steadyloop.analysis.report import report
+from steadyloop.folder import digest, history
 
 # Ten times the work, and a fifth more for the noise of a shared machine.
 LINEAR = 12
@@ -36,6 +38,21 @@ def lengthened(source: Path, folder: Path, steps: int) -> Path:
             row = {"step": step, "epoch": 0, "time": 1.7e9 + step, "loss": random.random(), "acc": random.random()}
             file.write(json.dumps(row | {"lr": 1 / step}) + "\n")
     return folder
+
+
+def with_digest(source: Path, folder: Path) -> Path:
+    """As a run of format 3 leaves it. A history with no digest is read a second time, for its last and best values."""
+    shutil.copytree(source, folder)
+    [(_, mark)] = deque(history.skim(folder), 1)
+    digest.write_digest(folder, digest.read_digest(folder, "loss", False), mark | {"rows": 1_000_000})
+    return folder
+
+
+def parsing(folder: Path) -> float:
+    start = time.process_time()
+    with (folder / "metrics.jsonl").open() as file:
+        deque(map(json.loads, file), 0)
+    return time.process_time() - start
 
 
 def multiplied(source: Path, folder: Path, runs: int) -> Path:
@@ -65,5 +82,8 @@ if __name__ == "__main__":
         long = [lengthened(source, root / f"steps-{steps}", steps) for steps in (1_000_000, 100_000)]
         size = compare("1,000,000 against 100,000 steps", *long)
         print(f"report of 1,000,000 steps: {size:.2f} MB; target 10 MB {'met' if size < 10 else 'MISSED'}", flush=True)
+        usual = with_digest(long[0], root / "usual")
+        times = interleaved({"report": partial(timed, usual), "parsing": partial(parsing, usual)}, rounds=3)
+        print_ratio("report with a digest, against json.loads of each line", times["report"], times["parsing"], 1, "s")
         many = [multiplied(source, root / f"runs-{runs}", runs) for runs in (1000, 100)]
         print(f"report of 1,000 runs: {compare('1,000 against 100 runs', *many):.2f} MB")

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from steadyloop.folder.history import read_history
+from steadyloop.folder.history import read_batches
 from steadyloop.folder.media import media_path
 
 if TYPE_CHECKING:
@@ -60,23 +60,30 @@ def first_parting(folder_a: str | os.PathLike[str], folder_b: str | os.PathLike[
     `time` and names under `perf/` do not count, NaN equals NaN, and media is compared by its content.
     """
     folders = Path(folder_a).expanduser(), Path(folder_b).expanduser()
-    for a, b in itertools.zip_longest(*map(_comparable_rows, folders)):
+    for a, b in itertools.zip_longest(*(itertools.chain.from_iterable(_comparable_rows(x)) for x in folders)):
+        if a == b and type(a) is dict:
+            continue
         if a is None or b is None:
             return Parting((a or b)["step"], "step", a and a["step"], b and b["step"])
-        if a == b and dict not in map(type, a.values()):
-            continue
         for name in {"step": None, **a, **b}:
             if not _same_cell(a.get(name), b.get(name), folders):
                 return Parting(min(a["step"], b["step"]), name, a.get(name), b.get(name))
     return None
 
 
-def _comparable_rows(folder: Path) -> Iterator[Any]:
-    for row in read_history(folder):
-        kept = {name: value for name, value in row.items() if name != "time" and not name.startswith("perf/")}
-        # A row of nothing but timings may exist in one run alone.
-        if len(kept) > 1 + ("epoch" in kept):
-            yield kept
+class _WithMedia(dict[str, Any]):
+    """A row that may differ from an equal one, by the content of a file."""
+
+
+def _comparable_rows(folder: Path) -> Iterator[list[Any]]:
+    for rows, is_plain in read_batches(folder):
+        timings = {name for name in set().union(*rows) if name == "time" or name.startswith("perf/")}
+        for name in timings:
+            for row in rows:
+                row.pop(name, None)
+        if min(map(len, rows)) <= 2:  # A row of nothing but timings may exist in one run alone.
+            rows[:] = [row for row in rows if len(row) > 1 + ("epoch" in row)]
+        yield rows if is_plain else [_WithMedia(row) if dict in map(type, row.values()) else row for row in rows]
 
 
 def _same_cell(a: Any, b: Any, folders: tuple[Path, Path]) -> bool:

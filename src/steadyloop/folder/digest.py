@@ -40,8 +40,14 @@ class Digest:
         name, sign, update = self.watched, 1 if self.maximize else -1, self.latest.update
         for row in rows:
             update(row)
-        for row in [row for row in rows if name in row] if name else ():
-            value = number(row[name])  # type: ignore[index]
+        if not name:
+            return
+        rows = [row for row in rows if name in row]
+        values = [row[name] for row in rows]
+        if set(map(type, values)) == {float} and not math.isnan(top := (max if self.maximize else min)(values)):
+            rows = [rows[values.index(top)]]
+        for row in rows:
+            value = number(row[name])
             if value is not None and not math.isnan(value) and (self.best is None or sign * value > sign * self.best):
                 self.best, self.best_step = value, row["step"]
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
 import json
 import math
 import os
 import zlib
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, repeat
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadyloop.checkpoint.schema import is_count
 from steadyloop.errors import FolderError
@@ -105,11 +107,10 @@ def line_of(row: Mapping[str, Any]) -> str:
         return _encode({**row, **spelled}) + "\n"
 
 
-def _lines(path: Path, offset: int = 0) -> Iterator[tuple[int, int, bytes]]:
-    """The number, end offset and content of each line that is not blank."""
+def _lines(path: Path, offset: int = 0, number: int = 0) -> Iterator[tuple[int, int, bytes]]:
+    """The number, end offset and content of each line that is not blank. `number` lines precede `offset`."""
     # One character a byte, and any kind of line end.
     with require_regular(path).open(encoding="latin-1", newline="") as file:
-        number = 0
         file.seek(offset)
         while line := file.readline(MAX_LINE_BYTES + 1).encode("latin-1"):
             number, offset = number + 1, offset + len(line)
@@ -131,7 +132,10 @@ def _measure(path: Path, rows: int) -> tuple[int, int]:
 
 def parse_row(line: bytes) -> dict[str, Any]:
     """Raises ValueError unless the line is an object of numbers and media, with a step."""
-    row = json.loads(line)
+    return _checked(json.loads(line))
+
+
+def _checked(row: Any) -> dict[str, Any]:
     if not isinstance(row, dict) or "step" not in row:
         raise ValueError("it has no step")
     for name, value in row.items():
@@ -203,7 +207,7 @@ def matching_mark(folder: Path, since: Mapping[str, int], replay: Path, meta: Ma
 
     The rows need not be as many, since a script may log by the clock. Those of the checkpoint's step go by their names.
     """
-    replayed = itertools.islice(rows_after(replay, since), max(0, meta["history"]["rows"] - since["rows"]))
+    replayed = islice(rows_after(replay, since), max(0, meta["history"]["rows"] - since["rows"]))
     names = Counter(name for _, row in replayed if row["step"] == meta["step"] for name in row.keys() - POSITION)
     found = None
     for count, (offset, row) in enumerate(rows_after(folder, since), since["rows"] + 1):
@@ -222,18 +226,33 @@ def rows_in(lines: bytes) -> Iterator[dict[str, Any]]:
             yield parse_row(line.removeprefix(_BOM))
 
 
+def _parse_lines(lines: bytes) -> list[Any]:
+    """The JSON value on each of some whole lines, in one call. Raises ValueError unless each has exactly one."""
+    # No text or object can reach across this, so none is taken for whole that spans two lines.
+    text = b"[%s0]" % lines.replace(b"\n", b",0,\n")
+    if len(lines) > _SKIM_BYTES // 2:
+        from pydantic_core import from_json  # Three times as fast, which for this much makes up for its import.
+
+        values: list[Any] = from_json(text)
+    else:
+        values = json.loads(text)
+    count = (len(text) - len(lines) - 3) // 3
+    if len(values) != 2 * count + 1 or (b"\r" in lines and lines.count(b"\r") != lines.count(b"\r\n")):
+        raise ValueError("a line has several values, or another kind of end")
+    return values[:-1:2]
+
+
 def skim_lines(data: bytes) -> list[dict[str, Any]]:
     """The rows among some lines, fast: their values are unchecked, and NaN and the infinities stay text."""
-    lines = [line for line in data.removeprefix(_BOM).splitlines() if line.rstrip().endswith(b"}")]
     try:
-        rows = json.loads(b"[%s]" % b",".join(lines))  # Several times faster than a call for each line.
+        rows = _parse_lines(data)
     except (ValueError, RecursionError):
         rows = []
-        for line in lines:
+        for line in data.removeprefix(_BOM).splitlines():
             with contextlib.suppress(ValueError, RecursionError):
                 rows.append(json.loads(line))
     rows = [row for row in rows if type(row) is dict]
-    return rows if all(type(row.get("step")) is int for row in rows) else list(rows_in(data))
+    return rows if {type(row.get("step")) for row in rows} <= {int} else list(rows_in(data))
 
 
 def skim(folder: Path, offset: int = 0) -> Iterator[tuple[list[dict[str, Any]], dict[str, int]]]:
@@ -256,13 +275,44 @@ def skim(folder: Path, offset: int = 0) -> Iterator[tuple[list[dict[str, Any]], 
         raise FolderError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
+class Batch(NamedTuple):
+    """Consecutive rows of a history."""
+
+    rows: list[dict[str, Any]]
+    is_plain: bool  # if so, none has media
+
+
+def _is_plain(rows: list[Any], lines: bytes) -> bool:
+    """Whether it is certain that `_checked` would take all these rows as they are. It asks C functions alone."""
+    try:
+        # The first takes only whole numbers from 0, and the second only numbers. Both take a bool.
+        counts = array("Q", [*map(itemgetter("step"), rows), *map(dict.get, rows, repeat("epoch"), repeat(0))])
+        bound = math.hypot(*chain.from_iterable(map(dict.values, rows)))
+    except (TypeError, KeyError, OverflowError):
+        return False
+    is_small = bound < 2**52 or (bound < 1e300 and is_count(max(counts)))
+    return is_small and b"true" not in lines and b"false" not in lines
+
+
 def read_history(folder: Path) -> Iterator[dict[str, Any]]:
     """The rows of a history, without a last line that is still being written or was cut by a kill."""
-    path = folder / NAME
+    for batch in read_batches(folder):
+        yield from batch.rows
+
+
+def read_batches(folder: Path) -> Iterator[Batch]:
+    """`read_history`, for readers that can take many rows at once. All before a damaged line come before its error."""
+    path, offset, before = folder / NAME, 0, 0
     try:
-        for number, _, line in _lines(path):
+        with require_regular(path).open("rb") as file, contextlib.suppress(ValueError, RecursionError):
+            while end := (data := file.read(_SKIM_BYTES)).rfind(b"\n") + 1:
+                rows = _parse_lines(lines := data[:end])
+                yield Batch(rows, True) if _is_plain(rows, lines) else Batch(list(map(_checked, rows)), False)
+                offset, before = file.seek(offset + end), before + len(rows)
+        # From the first block that is not as a run writes it, line by line.
+        for number, _, line in _lines(path, offset, before):
             try:
-                yield parse_row(line)
+                yield Batch([parse_row(line)], False)
             except (ValueError, RecursionError) as error:
                 if not line.endswith((b"\n", b"\r")):
                     return

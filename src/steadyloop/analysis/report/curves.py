@@ -7,6 +7,7 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from steadyloop.errors import FolderError
 from steadyloop.folder.attached import read_attached
-from steadyloop.folder.history import NAME, POSITION, read_history
+from steadyloop.folder.history import POSITION, read_batches
 
 MAX_NAMES = 2000  # logged names of one run that a page shows
 ATTACHED = " (attached)"  # after a name, which keeps its curve apart from a logged one's
@@ -40,8 +41,6 @@ class Columns:
             self._read(folder)
         except FolderError as error:
             self.notes.append(f"The curves end early. {error}")
-        except (TypeError, OverflowError):
-            self.notes.append(f"The curves end early. {NAME} has a step or a value that no float can hold.")
         try:
             self._read_attached(folder)
         except FolderError as error:
@@ -61,18 +60,34 @@ class Columns:
             self.numbers[name] = array("d", [number for point in values.items() for number in point])
 
     def _read(self, folder: Path) -> None:
-        numbers, media, full = self.numbers, self.media, False
-        for row in read_history(folder):
-            step = row.pop("step")
-            if not math.isfinite(step):
-                raise OverflowError
-            row.pop("epoch", None)
-            self.last_time = row.pop("time", None)
+        for rows, is_plain in read_batches(folder):
+            names = [name for name in set().union(*rows) if name not in POSITION] if is_plain else []
+            # A pass for each name is faster, unless each row has few of them. New names must keep their order.
+            if names and self.numbers.keys() >= set(names) and len(names) * len(rows) <= 4 * sum(map(len, rows)):
+                self._add_by_name(rows, names)
+            else:
+                self._add_by_row(rows)
+            self.last_time = rows[-1].get("time")
+
+    def _add_by_name(self, rows: list[dict[str, Any]], names: list[str]) -> None:
+        steps = _column(rows, "step")
+        for name in names:
+            try:
+                points = steps, _column(rows, name)
+            except KeyError:
+                some = [row for row in rows if name in row]
+                points = _column(some, "step"), _column(some, name)
+            self.numbers[name].frombytes(np.stack(points, axis=1).tobytes())
+
+    def _add_by_row(self, rows: list[dict[str, Any]]) -> None:
+        numbers, media = self.numbers, self.media
+        for row in rows:
+            step = row["step"]
             for name, value in row.items():
+                if name in POSITION:
+                    continue
                 if name not in numbers and name not in media and len(numbers) + len(media) >= MAX_NAMES:
-                    if not full:
-                        self.notes.append(f"Only the first {MAX_NAMES:,} logged names are shown.")
-                    full = True
+                    self.notes[:] = [f"Only the first {MAX_NAMES:,} logged names are shown."]
                 elif type(value) is dict:
                     media[name].append((step, value))
                 elif name in numbers:
@@ -86,6 +101,10 @@ class Columns:
 
     def curves(self, buckets: int) -> dict[str, dict[str, Any]]:
         return pack_curves({name: self.points(name) for name in self.numbers}, buckets, {})
+
+
+def _column(rows: list[dict[str, Any]], name: str) -> Numbers:
+    return np.fromiter(map(itemgetter(name), rows), np.float64, len(rows))
 
 
 def pack_curves(
