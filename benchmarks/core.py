@@ -73,9 +73,14 @@ def peak_memory() -> int:
 
 
 def pause() -> None:
-    """The first save of a run allocates its buffers, and later ones reuse them."""
+    """The first save of a run takes the buffers that were prepared after its first step, and later ones reuse them.
+
+    The resume check reads the whole state at steps 1, 2, 3, 4, 6, 8, 12 and so on after a checkpoint. Few real saves
+    fall on one of those, so that case has a line of its own.
+    """
     model = nn.ParameterList(torch.randn(1024, 1024) for _ in range(256))
     later: list[float] = []
+    checked: list[float] = []
 
     def clone() -> float:
         start = time.perf_counter()
@@ -89,13 +94,16 @@ def pause() -> None:
         with tempfile.TemporaryDirectory() as folder, sl.Run(folder, keep=1, progress=False, device="cpu") as run:
             run.track(model=model)
             start = None
-            for _ in run.steps(3):
+            for index in run.steps(12):
                 if start is not None:
                     pauses.append(time.perf_counter() - start)
-                sl.read_run(folder)  # Waits for the write, as minutes of training would.
-                run.save()
-                start = time.perf_counter()
+                    start = None
+                if index + 1 in (5, 10, 11):
+                    sl.read_run(folder)  # Waits for the write, as minutes of training would.
+                    run.save()
+                    start = time.perf_counter()
         later.append(pauses[1])
+        checked.append(pauses[2])
         return pauses[0]
 
     torch.optim.SGD(model.parameters())  # What this imports is not part of the extra memory.
@@ -105,6 +113,7 @@ def pause() -> None:
     times = interleaved({"clone": clone, "save": save}, rounds=5)
     report("pause for the first 1 GiB checkpoint against clone()", times["save"], times["clone"], 1.5, "ms", 1e3)
     report("pause for a later one", later[-5:], times["clone"], 1.5, "ms", 1e3)
+    report("the same at a step that the resume check reads", checked[-5:], times["clone"], 1.5, "ms", 1e3)
 
 
 class Leave(BaseException):

@@ -17,6 +17,7 @@ from collections import defaultdict, deque
 import numpy as np
 import pytest
 import torch
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.stored import save
@@ -48,7 +49,7 @@ def forge(folder, name, data):
     """Replace a file and its checksum, so that only the readers stand in the way."""
     (folder / name).write_bytes(data)
     content = parsed(folder / "manifest.json")
-    content["parts"]["p"]["files"][name] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    content["parts"]["p"]["files"][name] = {"size": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
     sign(folder, content)
 
 
@@ -86,9 +87,20 @@ def test_a_reformatted_manifest_and_extra_files_do_no_harm(folder):
     assert read(folder)["w"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("checksums", [{}, {"xxh3_128": "0" * 64}, {"xxh3_128": "0" * 32, "sha256": "0" * 64}])
+def test_a_file_has_exactly_one_checksum(checksums, folder):
+    content = parsed(folder / "manifest.json")
+    files = content["parts"]["p"]["files"]
+    assert files["p.json"].pop("xxh3_128") == xxhash.xxh3_128_hexdigest((folder / "p.json").read_bytes())
+    files["p.json"] |= checksums
+    sign(folder, content)
+    with pytest.raises(DamagedCheckpointError, match="entry for 'p'"):
+        Checkpoint.open(folder)
+
+
 def test_a_newer_format_asks_for_an_upgrade(folder):
-    sign(folder, {**parsed(folder / "manifest.json"), "format": 3})
-    with pytest.raises(FolderError, match=r"version 3.*Upgrade"):
+    sign(folder, {**parsed(folder / "manifest.json"), "format": 4})
+    with pytest.raises(FolderError, match=r"version 4.*Upgrade"):
         Checkpoint.open(folder)
 
 

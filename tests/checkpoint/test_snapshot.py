@@ -1,13 +1,20 @@
 """A snapshot holds one moment's state, in buffers that are reused only once released."""
 
+import os
+import sys
+import threading
 import weakref
 
 import numpy as np
 import pytest
 import torch
+from support.runs import quiet_run
 from support.stored import assert_same, round_trip, save
 
-from steadyloop.checkpoint import store, tensorfile
+import steadyloop as sl
+from steadyloop.checkpoint import buffers, store, tensorfile
+from steadyloop.checkpoint import snapshot as snapshots
+from steadyloop.checkpoint.blocks import is_finite
 from steadyloop.checkpoint.reading import Checkpoint
 from steadyloop.checkpoint.snapshot import Snapshotter
 from steadyloop.errors import UsageError
@@ -49,6 +56,79 @@ def test_buffers_that_are_no_longer_needed_are_freed(action):
     assert storage() is not None
     action(taker)
     assert storage() is None
+
+
+@pytest.fixture
+def allocated(monkeypatch):
+    """For each large buffer, whether the training thread had to make it, and a weak reference to its memory."""
+    made = []
+
+    def allocate(shape):
+        buffer = buffers.allocate(shape)
+        if shape.nbytes >= buffers.LARGE_BYTES:
+            made.append((threading.current_thread() is threading.main_thread(), weakref.ref(buffer.untyped_storage())))
+        return buffer
+
+    monkeypatch.setattr(snapshots, "allocate", allocate)
+    return made
+
+
+def wait_for_buffers():
+    for thread in threading.enumerate():
+        if thread.name == "steadyloop-buffers":
+            thread.join()
+
+
+@pytest.mark.parametrize(("save_every", "in_the_pause"), [(4, [False] * 3 + [True]), (None, [True] * 4)])
+def test_a_runs_first_save_finds_buffers_for_the_weights_and_a_late_optimizer_state(
+    tmp_path, allocated, save_every, in_the_pause
+):
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512).requires_grad_(False), torch.nn.Linear(512, 512))
+    optimizer = torch.optim.Adam(model.parameters())
+    with quiet_run(tmp_path, save_every=save_every) as run:
+        run.track(model=model, opt=optimizer)
+        for index in run.steps(4):
+            assert index or not allocated
+            wait_for_buffers()
+            model(torch.ones(512)).sum().backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert [by_training for by_training, _ in allocated] == in_the_pause
+    saved = sl.read_run(tmp_path).load()
+    assert_same(saved["opt"]["state"], optimizer.state_dict()["state"])
+    assert all(torch.equal(saved["model"][key], x) for key, x in model.state_dict().items())
+
+
+def test_prepared_buffers_that_do_not_fit_are_dropped(allocated):
+    taker, weight = Snapshotter(), torch.rand(8, 64, 32, 32).to(memory_format=torch.channels_last)
+    taker.prepare([weight, torch.ones(1 << 20)])
+    wait_for_buffers()
+    state = [weight, weight.double().numpy().T]
+    snapshot = taker.take({"w": state})
+    assert_same(snapshot.value("w")[0], weight)
+    assert np.array_equal(snapshot.value("w")[1], state[1])
+    assert [(late, memory() is not None) for late, memory in allocated] == [(False, True), (False, False), (True, True)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_neither_shares_nor_harms_a_snapshot():
+    copy = Snapshotter().take({"w": np.ones(1 << 18)}).value("w")
+    if not (child := os.fork()):
+        os._exit(int(copy.any()))
+    assert os.waitpid(child, 0)[1] == 0 and copy.all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_weights_are_finite_even_if_their_sum_is_not(dtype):
+    weights = torch.full([3, 1000], torch.finfo(dtype).max, dtype=dtype).T
+    assert is_finite(weights)
+    for scale in (1, 0):
+        for ruin in (torch.nan, torch.inf, -torch.inf):
+            ruined = weights * scale
+            ruined[-1, 1] = ruin
+            assert not is_finite(ruined)
 
 
 def test_a_snapshot_taken_in_inference_mode_leaves_usable_buffers():

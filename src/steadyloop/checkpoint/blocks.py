@@ -151,6 +151,6 @@ def available_device(kind: str) -> torch.device:
 def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.numel() == 0 or tensor.is_meta or tensor.is_sparse or not tensor.is_floating_point():
         return True
-    # The extremes show any NaN or infinity without a temporary as large as the tensor.
     values = tensor.detach() if tensor.element_size() > 1 else tensor.detach().float()
-    return bool(torch.stack([values.amin(), values.amax()]).isfinite().all())
+    # None of these needs a temporary as large as the tensor. The sum settles it in one pass, unless it overflows.
+    return bool(values.sum().isfinite() or torch.stack([values.amin(), values.amax()]).isfinite().all())

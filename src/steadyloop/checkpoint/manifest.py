@@ -9,15 +9,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from steadyloop.checkpoint import checksums
 from steadyloop.checkpoint.json_text import CANONICAL, json_tokens
 from steadyloop.checkpoint.schema import is_count
 from steadyloop.errors import DamagedCheckpointError, FolderError, UnstorableError
 
-FORMAT = 2
+FORMAT = 3
 NAME = "manifest.json"
 MAX_BYTES = 64 << 20
 JSON, TENSORS = ".json", ".safetensors"
-SHA256 = re.compile("[0-9a-f]{64}")
 
 _RESERVED = re.compile(r"manifest|con|prn|aux|nul|(com|lpt)\d")  # All but the first are Windows devices.
 
@@ -31,9 +31,9 @@ def file_stem(part: str) -> str:
     return stem if len(stem) <= 100 else f"{stem[:60]}~{hashlib.sha256(raw).hexdigest()[:32]}"
 
 
-def combine_digests(checksums: Iterable[str]) -> str:
+def combine_digests(of_files: Iterable[str]) -> str:
     """A part's digest, from the checksums of its JSON file and then its tensor file."""
-    return hashlib.sha256("".join(checksums).encode()).hexdigest()
+    return hashlib.sha256("".join(of_files).encode()).hexdigest()
 
 
 def parse_json(data: bytes) -> Any:
@@ -105,9 +105,5 @@ def _is_entry(stem: str, entry: Any) -> bool:
     if not isinstance(files, dict) or set(files) - {stem + TENSORS} != {stem + JSON}:
         return False
     return all(
-        isinstance(file, dict)
-        and is_count(file.get("size"))
-        and isinstance(file.get("sha256"), str)
-        and SHA256.fullmatch(file["sha256"])
-        for file in files.values()
+        isinstance(file, dict) and is_count(file.get("size")) and checksums.has_one(file) for file in files.values()
     )

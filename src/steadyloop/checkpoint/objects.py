@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from steadyloop.checkpoint.anatomy import fields_of, role_of
+from steadyloop.checkpoint.digests import is_dense
 from steadyloop.checkpoint.inner import with_inner, without_inner
 from steadyloop.checkpoint.modules import fitting, load_module, module_of, module_state, plain_parameters
-from steadyloop.checkpoint.optimizers import load_optimizer, optimizer_state, parameters_of
-from steadyloop.checkpoint.shards import Layout, layout_like
+from steadyloop.checkpoint.optimizers import load_optimizer, local_optimizer, optimizer_state, parameters_of
+from steadyloop.checkpoint.shards import Layout, layout_like, local
 from steadyloop.errors import CheckpointError, UsageError
 from steadyloop.randomness import GENERATORS, generator_state, set_generator_state, set_state
 
@@ -67,6 +69,19 @@ def named_parameters(objects: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     modules = {name: module for name, x in objects.items() if (module := module_of(x)) is not None}
     tensors = {name: x for name, x in objects.items() if isinstance(x, torch.Tensor)}
     return tensors | {f"{name}.{key}": x for name, module in modules.items() for key, x in plain_parameters(module)}
+
+
+def surely_saved(members: Mapping[str, Any]) -> Iterator[torch.Tensor]:
+    """Tensors that a checkpoint will hold, found without asking for a state dict, which may be costly or collective.
+
+    Those are the trained weights and the optimizers' state. A model's own `state_dict` may leave frozen weights out.
+    """
+    found = [x for x in named_parameters(members).values() if x.requires_grad]
+    for optimizer in (x for x in members.values() if isinstance(x, Optimizer)):
+        states = getattr(local_optimizer(optimizer), "state", {}).values()
+        found += [x for state in states if isinstance(state, dict) for x in state.values()]
+    tensors = (local(x) for x in {id(x): x for x in found}.values() if isinstance(x, torch.Tensor) and not is_lazy(x))
+    yield from filter(is_dense, (x.detach() for x in tensors))
 
 
 def check_stateful(name: str, value: object) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from steadyloop import activity
-from steadyloop.checkpoint import manifest
+from steadyloop.checkpoint import checksums, manifest
 from steadyloop.checkpoint.manifest import JSON, TENSORS, file_stem
 from steadyloop.errors import CheckpointError, DamagedCheckpointError
 
@@ -51,6 +50,7 @@ class Checkpoint:
         self.parts: tuple[str, ...] = tuple(self._files)
         self.size = sum(map(self.size_of, self.parts))
         self._verified = False
+        self._checksums: dict[str, str] = {}  # of the current kind, for the files that the manifest gives another
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, parts={self.parts})"
@@ -68,9 +68,11 @@ class Checkpoint:
         return sum(file["size"] for file in self._files_of(part).values())
 
     def digest(self, part: str) -> str:
-        """The hash that the part's snapshot had. No file is read."""
+        """A hash of the part's content, the same in every format. Only formats 1 and 2 have to read files for it."""
         files = self._files_of(part)
-        return manifest.combine_digests(files[name]["sha256"] for name in sorted(files))
+        if not all(checksums.CURRENT in entry or name in self._checksums for name, entry in files.items()):
+            self._verify(part)
+        return manifest.combine_digests(files[x].get(checksums.CURRENT) or self._checksums[x] for x in sorted(files))
 
     def verify(self) -> None:
         """Raise DamagedCheckpointError unless every file has its recorded size and checksum."""
@@ -121,12 +123,16 @@ class Checkpoint:
                 size = os.fstat(file.fileno()).st_size
                 if size != expected["size"]:
                     raise DamagedCheckpointError(f"it has {size} bytes, not {expected['size']}")
-                checksum = hashlib.sha256()
+                check, current = checksums.Check(expected), None if checksums.CURRENT in expected else checksums.new()
                 while piece := file.read(1 << 20):
-                    checksum.update(piece)
+                    check.update(piece)
+                    if current is not None:
+                        current.update(piece)
                     activity.note()
-                if checksum.hexdigest() != expected["sha256"]:
+                if not check.matches:
                     raise DamagedCheckpointError("it does not match its checksum")
+                if current is not None:
+                    self._checksums[name] = current.hexdigest()
 
 
 def _no_tensors(key: str, shape: list[int], dtype: Any) -> Any:

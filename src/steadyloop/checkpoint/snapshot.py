@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from steadyloop.checkpoint import blocks, tensorfile
+from steadyloop.checkpoint import blocks, checksums, tensorfile
+from steadyloop.checkpoint.buffers import LARGE_BYTES, Shape, allocate, shape_for, touch
 from steadyloop.checkpoint.decoding import decode
 from steadyloop.checkpoint.encoding import Encoded, check_readable, encode
 from steadyloop.checkpoint.json_text import json_tokens
@@ -21,32 +22,7 @@ from steadyloop.errors import UsageError
 
 T = TypeVar("T")
 
-
-class _Shape(NamedTuple):
-    """What a buffer must look like to be reused for a block."""
-
-    size: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    pinned: bool
-
-
-_Buffers = list[tuple[_Shape, torch.Tensor]]
-
-
-def _shape_for(block: blocks.Block) -> _Shape:
-    if isinstance(block, np.ndarray):
-        return _Shape((max(block.nbytes, block.itemsize),), (1,), torch.uint8, False)
-    # Keeping the order in memory makes the copy a memcpy. The writer reorders later, off this thread.
-    strides = block.stride() if block.is_contiguous() else blocks.dense_strides(block.shape, block.stride())
-    return _Shape(tuple(block.shape), tuple(strides), block.dtype, block.is_cuda)
-
-
-def _allocate(shape: _Shape) -> torch.Tensor:
-    if shape.pinned:
-        with suppress(RuntimeError):  # Pinned memory is scarce, and pageable memory is only slower.
-            return torch.empty_strided(shape.size, shape.strides, dtype=shape.dtype, device="cpu", pin_memory=True)
-    return torch.empty_strided(shape.size, shape.strides, dtype=shape.dtype, device="cpu")
+_Buffers = list[tuple[Shape, torch.Tensor]]
 
 
 class Snapshotter:
@@ -60,8 +36,35 @@ class Snapshotter:
     """
 
     def __init__(self) -> None:
-        self._free: dict[_Shape, list[torch.Tensor]] = {}
+        self._free: dict[Shape, list[torch.Tensor]] = {}
         self._lock = threading.Lock()  # Snapshots are released on the writing thread.
+        self._preparing: threading.Thread | None = None
+        self._may_prepare = True
+
+    def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Before the first snapshot, get buffers ready for these of its tensors, on another thread.
+
+        A later call adds what is missing. Pinned buffers are left out: making one can break a CUDA graph's capture.
+        """
+        if not self._may_prepare or (self._preparing is not None and self._preparing.is_alive()):
+            return
+        wanted = Counter(shape_for(x) for x in tensors if x.is_cpu and x.nbytes >= LARGE_BYTES)
+        self._free = {shape: self._free.get(shape, [])[:count] for shape, count in wanted.items()}
+        if missing := [shape for shape, count in wanted.items() for _ in range(count - len(self._free[shape]))]:
+            thread = threading.Thread(target=self._fill, args=(missing,), name="steadyloop-buffers", daemon=True)
+            thread.start()
+            self._preparing = thread
+
+    def _fill(self, shapes: list[Shape]) -> None:
+        with suppress(OSError, RuntimeError):  # If memory is short, the save will say so.
+            for shape in itertools.takewhile(lambda _: self._may_prepare, shapes):
+                touch(buffer := allocate(shape))
+                self._free[shape].append(buffer)
+
+    def _stop_preparing(self) -> None:
+        self._may_prepare = False
+        if self._preparing is not None:
+            self._preparing.join()
 
     def take(self, parts: Mapping[str, object]) -> Snapshot:
         """Copy every part. When this returns, the originals may change."""
@@ -70,13 +73,13 @@ class Snapshotter:
     def copy(self, encoded: dict[str, Encoded]) -> Snapshot:
         """`take` for parts that are encoded already. The copies replace their blocks."""
         slots = [(part.blocks, key) for part in encoded.values() for key in part.blocks if key not in part.copies]
-        shapes = [_shape_for(owner[key]) for owner, key in slots]
+        shapes = [shape_for(owner[key]) for owner, key in slots]
         reused = self._claim(shapes)
         buffers: _Buffers = []
         devices = set()
         with torch.inference_mode(False):  # A buffer made in inference mode could not be refilled outside.
             for (owner, key), shape, spare in zip(slots, shapes, reused, strict=True):
-                block, buffer = owner[key], _allocate(shape) if spare is None else spare
+                block, buffer = owner[key], allocate(shape) if spare is None else spare
                 buffers.append((shape, buffer))
                 if isinstance(block, np.ndarray):
                     strides = blocks.dense_strides(block.shape, block.strides, block.itemsize)
@@ -93,10 +96,12 @@ class Snapshotter:
 
     def clear(self) -> None:
         """Free the buffers that are waiting for reuse."""
+        self._stop_preparing()
         with self._lock:
             self._free = {}
 
-    def _claim(self, shapes: list[_Shape]) -> list[torch.Tensor | None]:
+    def _claim(self, shapes: list[Shape]) -> list[torch.Tensor | None]:
+        self._stop_preparing()
         with self._lock:
             found = [spare.pop() if (spare := self._free.get(shape)) else None for shape in shapes]
             # Before allocating, drop what did not fit, so that state of changing shape never piles up.
@@ -107,7 +112,7 @@ class Snapshotter:
     def _give_back(self, buffers: _Buffers) -> None:
         with self._lock:
             # Replacing, not adding: one spare copy is enough, however many snapshots were alive at once.
-            returned: dict[_Shape, list[torch.Tensor]] = {}
+            returned: dict[Shape, list[torch.Tensor]] = {}
             for shape, buffer in buffers:
                 returned.setdefault(shape, []).append(buffer)
             for shape, group in returned.items():
@@ -152,7 +157,7 @@ class Snapshot:
             if (part, suffix) not in self._hashes:
                 for _ in self.stream(part, suffix):
                     pass
-        return combine_digests(self.sha256(part, suffix) for suffix in self.suffixes(part))
+        return combine_digests(self.checksum(part, suffix) for suffix in self.suffixes(part))
 
     def suffixes(self, part: str) -> tuple[str, ...]:
         if part not in self._suffixes:
@@ -166,13 +171,13 @@ class Snapshot:
         if (part, suffix) in self._hashes:
             yield from pieces
             return
-        checksum = hashlib.sha256()
+        checksum = checksums.new()
         for piece in pieces:
             checksum.update(piece)
             yield piece
         self._hashes[part, suffix] = checksum.hexdigest()
 
-    def sha256(self, part: str, suffix: str) -> str:
+    def checksum(self, part: str, suffix: str) -> str:
         """The checksum of a file that has been streamed."""
         return self._hashes[part, suffix]
 

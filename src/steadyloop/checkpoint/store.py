@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from steadyloop import activity
 from steadyloop.atomic import sync_directory
-from steadyloop.checkpoint import manifest
+from steadyloop.checkpoint import checksums, manifest
 from steadyloop.checkpoint.manifest import JSON, TENSORS, file_stem
 from steadyloop.errors import CheckpointError
 
 if TYPE_CHECKING:
     from steadyloop.checkpoint.snapshot import Snapshot
+
+WRITE_BACK_BYTES = 16 << 20
 
 _REMEDIES = {
     errno.ENOSPC: "The disk is full: free some space, or keep fewer checkpoints.",
@@ -43,13 +46,23 @@ def _write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> int:
     with _writing(path):
         path.unlink(missing_ok=True)  # A killed save may have left it.
         with path.open("xb") as file:
-            size = 0
+            size = sent = 0
             for piece in pieces:
                 size += file.write(piece)
                 activity.note()
+                if size - sent >= WRITE_BACK_BYTES:
+                    _start_write_back(file.fileno())
+                    sent = size
             file.flush()
             os.fsync(file.fileno())
     return size
+
+
+def _start_write_back(descriptor: int) -> None:
+    """Let the disk work while the rest is written. What it has taken leaves the page cache, which the data needs."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # It is only advice. The sync reports a write that failed.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _make_folder(path: Path) -> None:
@@ -86,7 +99,7 @@ def write_parts(staging: Path, snapshot: Snapshot, *, shared: bool = False) -> d
             for suffix in snapshot.suffixes(part):
                 name = file_stem(part) + suffix
                 size = _write_file(staging / name, snapshot.stream(part, suffix))
-                files[name] = {"size": size, "sha256": snapshot.sha256(part, suffix)}
+                files[name] = {"size": size, checksums.CURRENT: snapshot.checksum(part, suffix)}
             entries[part] = {"files": files}
     except BaseException:
         for name in (file_stem(part) + suffix for part in snapshot.parts for suffix in (JSON, TENSORS)):

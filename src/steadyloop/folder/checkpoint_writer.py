@@ -140,11 +140,11 @@ class CheckpointWriter:
             return False
         try:
             base = Checkpoint.open(save.unless_same_as)
+            parts = {part_name(name, self._group.rank) for name in save.meta["objects"]} & set(base.parts)
+            is_alike = base.meta["objects"] == save.meta["objects"] and parts == set(save.objects.parts)
+            return is_alike and all(base.digest(part) == save.objects.digest(part) for part in parts)
         except DamagedCheckpointError:  # or not yet visible on this machine
             return False
-        parts = {part_name(name, self._group.rank) for name in save.meta["objects"]} & set(base.parts)
-        is_alike = base.meta["objects"] == save.meta["objects"] and parts == set(save.objects.parts)
-        return is_alike and all(base.digest(part) == save.objects.digest(part) for part in parts)
 
     def _commit(self, staging: Path, target: Path, entries: dict[str, Any], meta: WeightsMeta) -> None:
         folder = self._folder

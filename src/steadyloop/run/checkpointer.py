@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any, cast
 from steadyloop import randomness
 from steadyloop.checkpoint import manifest
 from steadyloop.checkpoint.json_text import JsonItems
-from steadyloop.checkpoint.objects import load_random_state
+from steadyloop.checkpoint.objects import load_random_state, surely_saved
 from steadyloop.checkpoint.snapshot import Snapshotter
 from steadyloop.checks.compiled_shapes import CompiledShapes
 from steadyloop.checks.conditions import current_conditions
@@ -106,6 +107,11 @@ class Checkpointer:
         self.schedule.ask(name)
         # After a loop its checkpoint is enough, since a resume runs the following lines again.
         self.owed = self.owed or self._cursor.in_loop or not (name or self._cursor.stages)
+
+    def prepare(self) -> None:
+        """Between two steps: shorten the first save's pause. The other ranks copy only what differs from rank 0's."""
+        if self._group.rank == 0 and min(self.schedule.at_step, self.schedule.at_time) < math.inf:
+            self._states.prepare(surely_saved(self._tracked.members))
 
     def is_due_by_clock(self, now: float) -> bool:
         """Such a save waits for the one before it, rather than make training wait. Raises that one's error."""

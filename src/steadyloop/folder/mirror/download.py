@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from steadyloop.atomic import sync_directory
 from steadyloop.checkpoint import manifest
+from steadyloop.checkpoint.checksums import SHA256, Check
 from steadyloop.errors import DamagedCheckpointError
 from steadyloop.folder import checkpoints, history
 from steadyloop.folder.mirror import index as layout
@@ -66,23 +66,24 @@ class Downloader:
         try:
             if self._present.get(f"{source}/{manifest.NAME}", 0) > manifest.MAX_BYTES:
                 raise DamagedCheckpointError("its manifest is too large")
-            path = self._fetch(f"{source}/{manifest.NAME}", f"{target}/{manifest.NAME}", digest)
+            path = self._fetch(f"{source}/{manifest.NAME}", f"{target}/{manifest.NAME}", Check({SHA256: digest}))
             for part in manifest.parse(path.read_bytes(), path.parent)["parts"].values():
                 for file, facts in part["files"].items():
-                    self._fetch(f"{source}/{file}", f"{target}/{file}", facts["sha256"])
+                    self._fetch(f"{source}/{file}", f"{target}/{file}", Check(facts))
         except DamagedCheckpointError as error:
             self.damage.append(f"Passing over {name} in the mirror: {error}.")
             return False
         return True
 
-    def _fetch(self, source: str, target: str, sha256: str | None = None) -> Path:
+    def _fetch(self, source: str, target: str, check: Check | None = None) -> Path:
         path, name = self._staging / target, f"{self._copy}/{source}"
         if self._fetched.get(target) == name and path.exists():
             return path
         self._fetched.pop(target, None)
         if source not in self._present:
             raise DamagedCheckpointError(f"{path.name} is missing")
-        if _write(path, self._remote.pieces(name, self._present[source])) != sha256 and sha256:
+        _write(path, self._remote.pieces(name, self._present[source]), check)
+        if check is not None and not check.matches:
             raise DamagedCheckpointError(f"{path.name} does not match its checksum")
         self._fetched[target] = name
         return path
@@ -104,19 +105,18 @@ class Downloader:
         return (self._staging / name).stat().st_size
 
 
-def _write(path: Path, pieces: Iterable[bytes]) -> str:
-    """Write and sync a file, and return its checksum. Only the local disk's errors become a FolderError."""
-    digest = hashlib.sha256()
+def _write(path: Path, pieces: Iterable[bytes], check: Check | None = None) -> None:
+    """Write and sync a file, and show `check` its pieces. Only the local disk's errors become a FolderError."""
     with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("wb")
     with file:
         for piece in pieces:
-            digest.update(piece)
+            if check is not None:
+                check.update(piece)
             with writing_to(path):
                 file.write(piece)
                 file.flush()
         with writing_to(path):
             os.fsync(file.fileno())
             sync_directory(path.parent)
-    return digest.hexdigest()

@@ -10,7 +10,7 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from steadyloop.checkpoint.manifest import SHA256
+from steadyloop.checkpoint.checksums import SHA256, is_checksum
 from steadyloop.errors import DamagedCheckpointError, FolderError
 from steadyloop.folder import attached, checkpoints, history, log_file, record
 from steadyloop.folder.mirror.remote import Remote
@@ -53,7 +53,7 @@ class Index:
                 and index.starts
                 and set(index.chunks) <= set(GROWING)
                 and all(map(_CHECKPOINT.fullmatch, index.checkpoints))
-                and all(map(SHA256.fullmatch, checksums))
+                and all(is_checksum(text, SHA256) for text in checksums)
             ):
                 raise ValueError("it has an entry that steadyloop never writes")
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

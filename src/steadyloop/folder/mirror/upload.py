@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from steadyloop.checkpoint import manifest
+from steadyloop.checkpoint.checksums import SHA256, Check
 from steadyloop.config import snapshot as config
 from steadyloop.errors import DamagedCheckpointError, FolderError
 from steadyloop.folder import attached, checkpoints, lineage, log_file, record
@@ -145,11 +145,11 @@ class Uploader:
                 data = (source / manifest.NAME).read_bytes()
                 parts = manifest.parse(data, source)["parts"].values()
                 files = {file: facts for part in parts for file, facts in part["files"].items()}
-                files[manifest.NAME] = {"size": len(data), "sha256": digest}
+                files[manifest.NAME] = {"size": len(data), SHA256: digest}
                 for file, facts in files.items():
                     needed.add(target := f"{folder}/{file}")
                     if present.get(target) != facts["size"]:
-                        self._remote.write(f"{copy}/{target}", _read(source / file, facts["sha256"]), facts["size"])
+                        self._remote.write(f"{copy}/{target}", _read(source / file, Check(facts)), facts["size"])
             except DamagedCheckpointError as error:
                 self._damaged.add(digest)
                 if (self._folder / checkpoints.NAME / name).exists():
@@ -190,14 +190,14 @@ class Uploader:
                 self._modified[name] = status.st_mtime_ns
 
 
-def _read(path: Path, sha256: str | None = None) -> Iterator[bytes]:
-    digest = hashlib.sha256()
+def _read(path: Path, check: Check | None = None) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
             while piece := file.read(BLOCK):
-                digest.update(piece)
+                if check is not None:
+                    check.update(piece)
                 yield piece
     except FileNotFoundError:
         raise DamagedCheckpointError(f"{path.name} is missing.") from None
-    if sha256 not in (None, digest.hexdigest()):
+    if check is not None and not check.matches:
         raise DamagedCheckpointError(f"{path.name} does not match its checksum.")
