@@ -166,6 +166,7 @@ class Transitions:
         self._recorder.rows.add({skips.LOGGED: 1})
 
     def after_probed_step(self) -> None:
+        self._checkpointer.prepare()
         self._tracked.watch_gradients()
         self._source.look_for_changes()
         self._carried.look(self._is_saved)

@@ -41,6 +41,7 @@ class RankStates:
     def __init__(self, rank: int, world_size: int, board: Board) -> None:
         self._rank, self._world_size, self._board = rank, world_size, board
         self._buffers, self._movable = Snapshotter(), Movable()
+        self.prepare = self._buffers.prepare
 
     def take(
         self, objects: Mapping[str, Any], states: Mapping[str, Any], serial: int, *, in_step: bool
