@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -39,6 +39,7 @@ class Snapshotter:
         self._free: dict[Shape, list[torch.Tensor]] = {}
         self._lock = threading.Lock()  # Snapshots are released on the writing thread.
         self._preparing: threading.Thread | None = None
+        self._missing: deque[Shape] = deque()  # what that thread has yet to prepare
         self._may_prepare = True
 
     def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -50,19 +51,23 @@ class Snapshotter:
             return
         wanted = Counter(shape_for(x) for x in tensors if x.is_cpu and x.nbytes >= LARGE_BYTES)
         self._free = {shape: self._free.get(shape, [])[:count] for shape, count in wanted.items()}
-        if missing := [shape for shape, count in wanted.items() for _ in range(count - len(self._free[shape]))]:
-            thread = threading.Thread(target=self._fill, args=(missing,), name="steadyloop-buffers", daemon=True)
+        self._missing = deque(shape for shape, count in wanted.items() for _ in range(count - len(self._free[shape])))
+        if self._missing:
+            thread = threading.Thread(target=self._fill, name="steadyloop-buffers", daemon=True)
             thread.start()
             self._preparing = thread
 
-    def _fill(self, shapes: list[Shape]) -> None:
-        with suppress(OSError, RuntimeError):  # If memory is short, the save will say so.
-            for shape in itertools.takewhile(lambda _: self._may_prepare, shapes):
-                touch(buffer := allocate(shape))
+    def _fill(self) -> None:
+        with suppress(IndexError, OSError, RuntimeError):  # None is left, or memory is short, which the save will say.
+            while True:
+                touch(buffer := allocate(shape := self._missing.popleft()))
                 self._free[shape].append(buffer)
 
-    def _stop_preparing(self) -> None:
+    def _finish_preparing(self) -> None:
+        """A save that comes early shares the rest of the work with the other thread."""
         self._may_prepare = False
+        self._fill()
+        self._missing.clear()
         if self._preparing is not None:
             self._preparing.join()
 
@@ -96,12 +101,13 @@ class Snapshotter:
 
     def clear(self) -> None:
         """Free the buffers that are waiting for reuse."""
-        self._stop_preparing()
+        self._missing.clear()
+        self._finish_preparing()
         with self._lock:
             self._free = {}
 
     def _claim(self, shapes: list[Shape]) -> list[torch.Tensor | None]:
-        self._stop_preparing()
+        self._finish_preparing()
         with self._lock:
             found = [spare.pop() if (spare := self._free.get(shape)) else None for shape in shapes]
             # Before allocating, drop what did not fit, so that state of changing shape never piles up.
