@@ -82,12 +82,12 @@ def pause() -> None:
     later: list[float] = []
     checked: list[float] = []
 
-    def clone() -> float:
+    def copy() -> float:
+        """Into memory that is there. What `clone()` takes depends on whether the allocator has kept its pages."""
         start = time.perf_counter()
-        copies = [tensor.clone() for tensor in model.state_dict().values()]
-        seconds = time.perf_counter() - start
-        del copies
-        return seconds
+        for target, tensor in zip(copies, model.state_dict().values(), strict=True):
+            target.copy_(tensor)
+        return time.perf_counter() - start
 
     def save() -> float:
         pauses = []
@@ -110,10 +110,11 @@ def pause() -> None:
     before = peak_memory()
     save()
     report("extra memory while saving, against the state", [peak_memory() - before], [2**30], 1.05, "GiB", 2**-30)
-    times = interleaved({"clone": clone, "save": save}, rounds=5)
-    report("pause for the first 1 GiB checkpoint against clone()", times["save"], times["clone"], 1.5, "ms", 1e3)
-    report("pause for a later one", later[-5:], times["clone"], 1.5, "ms", 1e3)
-    report("the same at a step that the resume check reads", checked[-5:], times["clone"], 1.5, "ms", 1e3)
+    copies = [tensor.clone() for tensor in model.state_dict().values()]
+    times = interleaved({"copy": copy, "save": save}, rounds=5)
+    report("pause for the first 1 GiB checkpoint against a bare copy", times["save"], times["copy"], 1.5, "ms", 1e3)
+    report("pause for a later one", later[-5:], times["copy"], 1.5, "ms", 1e3)
+    report("the same at a step that the resume check reads", checked[-5:], times["copy"], 1.5, "ms", 1e3)
 
 
 class Leave(BaseException):
