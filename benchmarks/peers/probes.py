@@ -180,8 +180,9 @@ def pause(script: ModuleType, job: Job, note: Note) -> None:
 
     def step(number: int, *_: object) -> None:
         nonlocal clock, before, old
+        before = before or peak_memory()  # At the first step, since a writer may get its memory ready ahead.
         if number % job.save_every == 0:
-            before, old = before or peak_memory(), files()
+            old = files()
             clock = time.perf_counter()
         elif number % job.save_every == 1 and number > 1:
             which = "first" if number == job.save_every + 1 else "later"
