@@ -231,8 +231,11 @@ def test_what_still_depends_on_the_process_count_is_said(tmp_path, capsys):
         run.track(other=other, second=torch.optim.SGD(other.parameters()))
         for x, _ in run.batches(sl.Loader(points(8), 8)):
             stepper(lambda x: model(x).mean(), x + torch.randn_like(x))
+        for _ in run.steps(2):
+            stepper.optimizer.step()
     said = capsys.readouterr().err
     assert "`second` has no such stepper" in said
+    assert "stepped without the stepper" in said
     assert "Move the draws into the loss function" in said
 
 

@@ -75,6 +75,12 @@ def neutralise(folder):
     (folder / "log.txt").write_text(log.replace(sys.executable, "python").replace(str(Path.cwd()), "/project"))
 
 
+def keep(target, names):
+    for name in names:
+        neutralise(Path(name))
+        shutil.copytree(name, target / name)
+
+
 def write_exact(target):
     assert subprocess.call([sys.executable, "released/exact.py", "one-rank", "10"]) == -signal.SIGKILL
     subprocess.check_call([sys.executable, "released/exact.py", "one-rank-unbroken"])
@@ -83,17 +89,13 @@ def write_exact(target):
     assert all(on_ranks(3, "summed", "three-ranks", "4"))
     assert all(on_ranks(3, "summed", "three-ranks-unsaved", "2"))
     assert not any(on_ranks(3, "summed", "three-ranks-unbroken"))
-    for name in [path.name for path in Path().glob("*-rank*")]:
-        neutralise(Path(name))
-        shutil.copytree(name, target / name)
+    keep(target, [path.name for path in Path().glob("*-rank*")])
 
 
 def write_own(target):
     assert all(on_ranks(2, "own", "own", "10"))
     assert not any(on_ranks(2, "own", "own-unbroken"))
-    for name in ("own", "own-unbroken"):
-        neutralise(Path(name))
-        shutil.copytree(name, target / name)
+    keep(target, ("own", "own-unbroken"))
 
 
 def write_seeding(target):
@@ -102,16 +104,13 @@ def write_seeding(target):
             subprocess.call([sys.executable, "released/own_seeding.py", name, *arguments])
         sl.thin(name, 1, yes=True)
         sl.attach(name, {"test/acc": 0.5}, step=12)
-        neutralise(Path(name))
-        shutil.copytree(name, target / name)
+        keep(target, [name])
 
 
 def write_pieces(target):
     assert all(on_ranks(3, "in_pieces", "pieces", "6"))
     assert not any(on_ranks(2, "in_pieces", "pieces-unbroken"))
-    for name in ("pieces", "pieces-unbroken"):
-        neutralise(Path(name))
-        shutil.copytree(name, target / name)
+    keep(target, ("pieces", "pieces-unbroken"))
 
 
 def write_varied(target):
@@ -123,9 +122,7 @@ def write_varied(target):
     recipe = [sys.executable, "-m", "steadyloop", *IMAGE, "--folder"]
     stop_the_recipe(recipe, "image")
     subprocess.check_call([*recipe, "image-unbroken"])
-    for name in ("killed", "finished", "sharded", "image"):
-        neutralise(Path(name))
-        shutil.copytree(name, target / name)
+    keep(target, ("killed", "finished", "sharded", "image"))
     for name in ("killed-unbroken", "sharded-unbroken", "image-unbroken"):
         (target / f"{name}.json").write_text(json.dumps(outcome(name), separators=(",", ":")) + "\n")
 

@@ -35,6 +35,10 @@ _DREW = (
     "The script has drawn random numbers in a step, before calling the stepper. Each rank draws its "
     "own, so the weights will depend on the process count. Move the draws into the loss function or the collator."
 )
+_BY_HAND = (
+    "An optimizer has stepped without the stepper that has pieces. Such a step depends on the process count, and in "
+    "run.steps all ranks draw the same batch for it. Use the stepper there too, or track it only after that loop."
+)
 
 
 class Pieces:
@@ -50,6 +54,8 @@ class Pieces:
         self.generators = Generators()
         self._threads: int | None = None  # as they were
         self._draws: bytes | None = None  # the generators' states as this step began
+        self._begun_at: int | None = None  # the latest step
+        self._called_at: int | None = None  # the latest with a call of a stepper
         open_runs.add(self)
 
     def adopt(self) -> None:
@@ -115,9 +121,14 @@ class Pieces:
         return [*filter(None, [self.deal]), *drawn]
 
     def begin_step(self) -> None:
-        self._draws = None if self.count is None or self.draw_alike else self._states()
+        if self.count is not None:
+            last, self._begun_at = self._begun_at, self.cursor.step
+            if last is not None and last != self._called_at and self.tracked.has_stepped_at(last):
+                self.messages.warn_once(_BY_HAND)
+            self._draws = None if self.draw_alike else self._states()
 
-    def warn_of_draws(self) -> None:
+    def begin_call(self) -> None:
+        self._called_at = self.cursor.step
         if self._draws is not None and self.cursor.in_steps and self._draws != self._states():
             self.messages.warn_once(_DREW)
 
@@ -129,9 +140,8 @@ class Pieces:
     def draw_alike(self) -> bool:
         """Whether all ranks have the same generators now. A batch that a script draws is then the global batch."""
         loop = self.cursor.inner or self.cursor.outer
-        return self.count is not None and not (
-            loop and loop.kind != "epochs" and (loop.kind == "batches" or self.cycles())
-        )
+        has_shares = loop is not None and (loop.kind == "batches" or (loop.kind == "steps" and bool(self.cycles())))
+        return self.count is not None and not has_shares
 
     @property
     def drawing_rank(self) -> int:
@@ -157,7 +167,7 @@ class _InRun(Setting):
     @contextlib.contextmanager
     def keyed(self, call: int) -> Iterator[Seed]:
         run = self._run
-        run.warn_of_draws()
+        run.begin_call()
         positions = [cycle.position for cycle in run.cycles()]
 
         def seed(part: int | str) -> None:

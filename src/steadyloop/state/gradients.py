@@ -40,6 +40,10 @@ class StepWatcher:
         gradient, step = self._first_gradient(), self._current_step()
         self._seen = (step, None, 0) if gradient is None else (step, weakref.ref(gradient), gradient._version)
 
+    @property
+    def stepped_at(self) -> int | None:
+        return self._seen and self._seen[0]
+
     def is_spent(self, zeroed_too: bool) -> bool:
         """With `zeroed_too`, also if they were zeroed in place since. Finding that out waits for the device."""
         if self._seen is None:

@@ -203,6 +203,9 @@ class Registry:
     def modules(self) -> dict[str, torch.nn.Module]:
         return {name: module for name, value in self.objects.items() if (module := module_of(value)) is not None}
 
+    def has_stepped_at(self, step: int) -> bool:
+        return any(watcher.stepped_at == step for watcher in self._watchers.values())
+
     def piece_steppers(self) -> dict[str, Stepper]:
         return {label: x for label, x in self.members.items() if isinstance(x, Stepper) and x.pieces}
 
