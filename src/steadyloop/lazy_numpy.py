@@ -22,6 +22,8 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 Words = tuple[int, ...]
 
+_seeder = RandomState(0)
+
 
 def seed(words: Words) -> None:
     """`numpy.random.seed`, which waits for the first use inside `lent`."""
@@ -37,23 +39,27 @@ def seed(words: Words) -> None:
 
 def lent() -> AbstractContextManager[None]:
     """Like `restored`, but nearly free for a block that only seeds the generator."""
-    return _lazily_restored() if _is_unshared() and _stand_in_works() else restored()
+    is_main = threading.current_thread() is threading.main_thread()  # So there is one loan at a time.
+    return _lazily_restored() if is_main and _is_unshared() and _stand_in_works() else restored()
 
 
 @contextmanager
 def restored() -> Iterator[None]:
     """Leave the generator as it was, also on an error."""
     state = _quick_to_set(np.random.get_state(legacy=False))
+    kind = get_bit_generator().__class__
     try:
         yield
     finally:
+        if get_bit_generator().__class__ is not kind:
+            set_bit_generator(kind())
         np.random.set_state(state)
 
 
 @contextmanager
 def _lazily_restored() -> Iterator[None]:
     loan = _Loan(get_bit_generator())
-    stand_in: Any = _StandIn(loan)
+    stand_in: Any = _StandIn(loan=loan)
     shared: Any = np.random.mtrand._rand
     normal: Any = {}
     try:
@@ -66,7 +72,7 @@ def _lazily_restored() -> Iterator[None]:
     finally:
         current: Any = get_bit_generator()
         saved = loan.end(must_save=normal.get("has_gauss") or (current is not stand_in and current is not loan.real))
-        if current is stand_in:
+        if current is stand_in or not isinstance(current, MT19937):
             set_bit_generator(loan.real)
         if saved is not None:
             np.random.set_state(normal | saved)
@@ -96,8 +102,9 @@ class _Loan:
         with self._turn:
             if self.waiting:
                 self._saved = self._saved or _quick_to_set(self.real.state)
-                if self.words is not None:
-                    RandomState(self.real).seed(self.words)
+                if self.words is not None:  # Without the real lock, which a thread that waits for its turn may hold.
+                    _seeder.seed(self.words)
+                    self.real.state = _quick_to_set(_seeder.get_state(legacy=False))
                 self.latch.__enter__, self.waiting = self.real.lock.__enter__, False
 
     def end(self, must_save: bool) -> dict[str, Any] | None:
@@ -118,8 +125,11 @@ class _Loan:
 class _StandIn:
     """Passes every attribute on to the real bit generator, even `__class__`, once that has caught up."""
 
-    def __init__(self, loan: _Loan) -> None:
-        object.__setattr__(self, "loan", loan)
+    def __new__(cls, *seed: Any, loan: _Loan | None = None, **options: Any) -> Any:
+        if loan is None:  # Somebody has taken it for the bit generator's type.
+            return MT19937(*seed, **options)
+        object.__setattr__(made := object.__new__(cls), "loan", loan)
+        return made
 
     def __getattribute__(self, name: str) -> Any:
         loan = _own(self, "loan")

@@ -147,7 +147,10 @@ def forked(key: int | None = None) -> Iterator[None]:
 
 
 def lent(key: int | None = None) -> AbstractContextManager[None]:
-    """`forked` for reading data. It is cheaper, as is `seed_cpu` within it, until NumPy's generator is used."""
+    """`forked` for reading data. It is cheaper, as is `seed_cpu` within it, until NumPy's generator is used.
+
+    The block must seed before it draws.
+    """
     return _forked(key, lazy_numpy.lent())
 
 

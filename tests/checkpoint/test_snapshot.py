@@ -168,3 +168,11 @@ def test_gpu_state_goes_through_pinned_memory_and_back(tmp_path):
     checkpoint = save(tmp_path / "c", {"p": value})
     assert_same(checkpoint.read("p", devices=True), value)
     assert_same(checkpoint.read("p")[0], weight.cpu())
+
+
+def test_a_first_snapshot_in_inference_mode_can_finish_preparing_the_buffers():
+    weights, taker = [torch.full((1 << 18,), float(index)) for index in range(100)], Snapshotter()
+    taker.prepare(weights)
+    with torch.inference_mode():
+        snapshot = taker.take({"weights": weights})
+    assert [x[0].item() for x in snapshot.value("weights")] == list(range(100))

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import pickle
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -283,3 +284,41 @@ def test_numpy_is_not_seeded_for_a_dataset_that_does_not_use_it(dataset):
     before = ctypes.string_at(address, 64)
     list(Loader(dataset, 3, collate_fn=collate))
     assert seen == [before] * 2
+
+
+class Calling:
+    def __init__(self, function):
+        self.function = function
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.function()
+
+
+def test_a_dataset_may_make_a_bit_generator_of_the_global_kind_or_install_another():
+    made = Loader(Calling(lambda: int(type(np.random.get_bit_generator())(3).random_raw())), 4)
+    assert next(iter(made)).tolist() == [np.random.MT19937(3).random_raw()] * 4
+
+    def install():
+        np.random.set_bit_generator(np.random.PCG64(1))
+        return np.random.rand()
+
+    before = numpy_state()
+    assert [x.item() for x in Loader(Calling(install), 1)] == [np.random.RandomState(np.random.PCG64(1)).rand()] * 4
+    assert numpy_state() == before
+
+
+def test_a_thread_that_reads_beside_the_main_one_never_blocks_it():
+    def read():
+        return sum(len(list(Loader(Calling(np.random.randn), 1))) for _ in range(150))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(read)
+            assert read() == other.result() == 600
+    finally:
+        sys.setswitchinterval(interval)

@@ -58,7 +58,8 @@ class Snapshotter:
             self._preparing = thread
 
     def _fill(self) -> None:
-        with suppress(IndexError, OSError, RuntimeError):  # None is left, or memory is short, which the save will say.
+        # It ends when none is left, or when memory is short, which the save will say.
+        with torch.inference_mode(False), suppress(IndexError, OSError, RuntimeError):
             while True:
                 touch(buffer := allocate(shape := self._missing.popleft()))
                 self._free[shape].append(buffer)

@@ -48,9 +48,9 @@ class Generators:
         for (_, generator), state in zip(self._stored, states, strict=True):
             set_generator_state(generator, state)
 
-    def borrowed(self, key: int | None = None) -> AbstractContextManager[None]:
-        """`forked` for reading data, as `lent` is."""
-        return self._with_stored(lent(key)) if self._stored else lent(key)
+    def borrowed(self) -> AbstractContextManager[None]:
+        """`forked` for reading samples, each of which is seeded first."""
+        return self._with_stored(lent()) if self._stored else lent()
 
     def forked(self, key: int | None = None) -> AbstractContextManager[None]:
         """Stored generators are put back too, since the training loop may share them."""

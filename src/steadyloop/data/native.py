@@ -127,7 +127,7 @@ class NativeFeed:
         self._first, self._opening, self._draws = start, dict[str, Any](), Draws()  # of the pass
         self._passes: TorchPasses | None = None
         self._running: weakref.ref[Generator[Item, None, None]] | None = None
-        with self._generators.borrowed():  # A length may depend on chance.
+        with self._generators.forked():  # A length may depend on chance.
             samples = _length(loader.dataset if is_loader else loader)
             batches = None if self._is_stream else _length(loader)
             self.signature: dict[str, Any] = {"samples": samples, "batch_size": size, "sampler": "the script's"}

@@ -37,7 +37,7 @@ def splits_by_rank(sampler: Any) -> bool:
 def sampler_length(sampler: Any, key: int, epoch: int) -> int | None:
     """The length of this pass, which for a bucketing sampler depends on the epoch and on chance."""
     generators = Generators(sampler)
-    with generators.borrowed():
+    with generators.forked():
         _begin(sampler, generators, key, epoch)
         try:
             return len(sampler)
@@ -51,7 +51,7 @@ def draw(sampler: Any, key: int, epoch: int, at_once: int) -> Iterator[list[Any]
     source = None
     paused: Any = None
     while True:
-        with generators.borrowed(key):
+        with generators.forked(key):
             if source is None:
                 _begin(sampler, generators, key, epoch)
                 source = iter(sampler)
