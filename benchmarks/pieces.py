@@ -84,7 +84,7 @@ def main(root: Path, pieces: int) -> None:
         print(f"peak memory of tensors: {peak / gradient:.2f} gradients", flush=True)
     if pieces % ranks == 0:
         plain = peak_bytes(lambda: by_hand(pieces, 1))
-        times = interleaved({"ddp": lambda: by_hand(pieces, STEPS), "ours": lambda: ours(root, pieces, STEPS)}, 7)
+        times = interleaved({"ddp": lambda: by_hand(pieces, STEPS), "ours": lambda: ours(root, pieces, STEPS)}, 15)
         if sl.is_main():
             print(f"the same under plain DDP: {plain / gradient:.2f} gradients")
             report(

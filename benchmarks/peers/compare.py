@@ -43,6 +43,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", nargs="+", choices=[*groups, *rows], default=rows, metavar="ROW", help=", ".join([*groups, *rows]))
     add("--contender", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    add("--rounds", type=int, help="of each step row, for steadier ratios than its 7 or 11 give")
     add("--quick", action="store_true", help="one small round of each cost row, to check that it runs")
     add("--env", type=Path, default=HERE / ".venv", help="where to install (default: %(default)s)")
     add("--json", type=Path, default=ROOT / "build" / "comparison.json", help="every result (default: %(default)s)")
@@ -138,7 +139,7 @@ def compare(arguments: argparse.Namespace, scratch: Path) -> None:
         print(markdown(names, cells), flush=True)
     if rows := [row for row in cost.ROWS if row in arguments.only]:
         cells = {}
-        for row in cost.table(names, rows, scratch, arguments.quick):
+        for row in cost.table(names, rows, scratch, arguments.quick, arguments.rounds):
             say(f"{time.monotonic() - began:4.0f} s  {row.title}")
             results["cost"].append(asdict(row))
             write()

@@ -67,7 +67,7 @@ def without_variant(contenders: list[Contender]) -> list[Contender]:
     return [contender for contender in contenders if contender.name != "steadyloop-batch"]
 
 
-def steps(contenders: list[Contender], bare: Contender, quick: bool, device: str) -> Iterator[Row]:
+def steps(contenders: list[Contender], bare: Contender, quick: bool, device: str, times: int | None) -> Iterator[Row]:
     for kind in ("tiny", "mid"):
         for data, options in DATA.items():
             count = 50 if kind == "mid" else 250 if options else 2000
@@ -75,7 +75,7 @@ def steps(contenders: list[Contender], bare: Contender, quick: bool, device: str
             job = {"kind": kind, "samples": (count + warm_up) * JOB["batch_size"], **options}
             rounds = interleaved(
                 contenders if options else [bare, *without_variant(contenders)],
-                1 if quick else 11 if (kind, data) == ("tiny", "tensors") else 7,
+                1 if quick else times or (11 if (kind, data) == ("tiny", "tensors") else 7),
                 lambda contender, job=job, warm_up=warm_up: measure(contender, "step_time", job, warm_up=warm_up),
             )
             yield row(f"{device}Step: {kind}, {data}", "µs", rounds, "step", 1e6)
@@ -134,11 +134,11 @@ def has_cuda() -> bool:
     return subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode == 0
 
 
-def table(names: list[str], rows: list[str], scratch: Path, quick: bool) -> Iterator[Row]:
+def table(names: list[str], rows: list[str], scratch: Path, quick: bool, times: int | None = None) -> Iterator[Row]:
     with ExitStack() as stack:
         *contenders, bare = (stack.enter_context(Contender(name, scratch)) for name in [*names, "bare"])
         if "step" in rows:
-            yield from steps(contenders, bare, quick, "")
+            yield from steps(contenders, bare, quick, "", times)
         contenders = without_variant(contenders)
         for name, measured in (("pause", pause), ("resume", resume), ("start", start)):
             if name in rows:
@@ -150,4 +150,4 @@ def table(names: list[str], rows: list[str], scratch: Path, quick: bool) -> Iter
     if "step" in rows and has_cuda():
         with ExitStack() as stack:
             *contenders, bare = (stack.enter_context(Contender(name, scratch, cuda=True)) for name in [*names, "bare"])
-            yield from steps(contenders, bare, quick, "CUDA. ")
+            yield from steps(contenders, bare, quick, "CUDA. ", times)

@@ -33,14 +33,12 @@ class _InPieces:
         self.dataset, self._reader, self._batched, self._dims = reader.dataset, reader, batched, dims
 
     def __getitem__(self, task: Task) -> Item:
-        return self._read(self._reader.__getitem__, task)
+        return self._read(self._reader.__getitem__, task) if task.share.pieces else self._reader[task]
 
     def read_here(self, task: Task) -> Item:
-        return self._read(self._reader.read_here, task)
+        return self._read(self._reader.read_here, task) if task.share.pieces else self._reader.read_here(task)
 
     def _read(self, read: Callable[[Task], Item], task: Task) -> Item:
-        if task.share.pieces is None:
-            return read(task)
         if not self._batched:
             return task.share.of_ready(read(task._replace(share=Share()))[0], self._dims)
         return task.share.read(lambda piece: read(task._replace(share=piece)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -147,8 +148,11 @@ class PieceGradients:
         if self._setting.processes == 1:
             found: Any = ((number, x) for number, x in enumerate(sums[0]) if x is not None)
         else:
-            dist.all_reduce(table)  # Each piece's entries are zero on all ranks but one, so no order can show.
+            # Each piece's entries are zero on all ranks but one, so no order can show. They travel with a bucket.
+            arrival: Any = dist.all_reduce(table, async_op=True)
             found = summed_over_ranks(self._pieces, sums, self._parameters)
+            found = itertools.chain(list(itertools.islice(found, 1)), found)
+            arrival.wait()
             if not all(is_used):  # Only then must the host wait, to learn whether another rank has used them.
                 is_used = (table[2 * self._pieces :] < self._setting.processes).tolist()
         total, count = table[: 2 * self._pieces].view(2, -1).sum(1)
