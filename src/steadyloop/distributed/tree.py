@@ -19,7 +19,7 @@ ABSENT = -0.0  # x + -0.0 has the bits of x for every x, which x + 0.0 has not
 
 
 def owned(pieces: int, rank: int, processes: int) -> range:
-    """The pieces of one rank. The first ranks take the remainder.
+    """The pieces of one rank: a run of neighbours, whose length differs by at most one between the ranks.
 
     >>> [owned(8, rank, 3) for rank in range(3)]
     [range(0, 3), range(3, 6), range(6, 8)]
